@@ -1,0 +1,120 @@
+//! What devices need from the machine around them.
+
+use std::io;
+use std::sync::Arc;
+
+use tandem_link::{SharedMemory, Signal};
+
+use crate::bus::Space;
+
+/// The host refused something that a device cannot go on without.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {source}")]
+pub struct HostError {
+    /// What was tried, as a verb phrase.
+    pub action: &'static str,
+    /// What the host said.
+    pub source: io::Error,
+}
+
+/// Fails only through the host's fault, never through the guest's.
+pub type Result<T = ()> = std::result::Result<T, HostError>;
+
+/// Names the step that a system call was part of.
+pub trait Doing<T> {
+    /// `action` completes "cannot …".
+    fn doing(self, action: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
+    fn doing(self, action: &'static str) -> Result<T> {
+        self.map_err(|source| HostError { action, source: source.into() })
+    }
+}
+
+/// A message-signalled interrupt, as the guest programmed it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Msi {
+    /// Names the CPU.
+    pub address: u64,
+    /// Names the CPU's vector.
+    pub data: u32,
+}
+
+/// A way from an eventfd into the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Route(pub u32);
+
+/// Interrupts the guest.
+pub trait Interrupts {
+    /// Delivers `msi` now.
+    fn send(&self, msi: Msi);
+    /// Gives an edge on a legacy line.
+    fn pulse(&self, line: u32);
+    /// A route that nobody else has.
+    fn new_route(&self) -> Route;
+    /// Makes `route` deliver `msi`.
+    fn set_route(&self, route: Route, msi: Msi) -> Result;
+    /// From now on, raising `signal` fires `route` and lowers it. A signal that is already
+    /// raised fires once and stays raised.
+    fn attach(&self, route: Route, signal: &Signal) -> Result;
+    /// Undoes [`Self::attach`], after delivering what was on its way.
+    fn detach(&self, route: Route, signal: &Signal) -> Result;
+}
+
+/// A guest write that raises a signal with no help from the VMM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Trap {
+    /// Ports or memory.
+    pub space: Space,
+    /// The exact address.
+    pub address: u64,
+    /// A 4-byte write of this value alone, or any write.
+    pub value: Option<u32>,
+}
+
+/// Binds guest writes to eventfds.
+pub trait Traps {
+    /// Writes that `trap` does not match still reach the device.
+    fn bind(&self, trap: Trap, signal: &Signal) -> Result;
+    /// Undoes [`Self::bind`].
+    fn unbind(&self, trap: Trap, signal: &Signal) -> Result;
+}
+
+/// Puts host memory into the guest's address space.
+pub trait Mapper {
+    /// Keeps `memory` alive until it is unmapped.
+    fn map(&self, address: u64, memory: &Arc<SharedMemory>) -> Result;
+    /// Undoes [`Self::map`].
+    fn unmap(&self, address: u64) -> Result;
+}
+
+/// Why a device ends the run.
+#[derive(Debug)]
+pub enum Shutdown {
+    /// The guest switched itself off.
+    PowerOff,
+    /// The guest asked for a reset.
+    Reset,
+    /// The guest reported a panic.
+    Panic,
+    /// A device cannot go on.
+    Failed(Box<dyn std::error::Error + Send + Sync>),
+}
+
+/// Ends the run.
+pub trait Power {
+    /// The first call decides; it returns without waiting.
+    fn shut_down(&self, why: Shutdown);
+}
+
+/// All of the above.
+pub trait Host: Interrupts + Traps + Mapper + Power + Send + Sync {}
+
+impl<T: Interrupts + Traps + Mapper + Power + Send + Sync> Host for T {}
+
+/// Watches descriptors.
+pub trait EventLoop {
+    /// Calls `handler` while `signal` is raised. A handler never blocks.
+    fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result;
+}

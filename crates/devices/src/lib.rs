@@ -1,0 +1,15 @@
+//! The devices that a guest sees. They reach the world through the traits of [`host`] alone, so
+//! they run without a hypervisor.
+//!
+//! This crate is internal to `tandem-vmm` and has no stable interface.
+
+pub mod bus;
+#[cfg(test)]
+mod fake;
+pub mod host;
+pub mod mailbox;
+pub mod pci;
+pub mod power;
+pub mod serial;
+mod shortcut;
+mod transcript;

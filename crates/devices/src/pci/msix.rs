@@ -1,0 +1,87 @@
+//! The MSI-X table, as plain data. What is pending is the device's to know.
+
+use super::Control;
+use crate::host::Msi;
+
+/// Where the pending bits are in the table's BAR.
+pub(super) const PENDING_OFFSET: u64 = 0x800;
+
+const WORDS_IN_ENTRY: usize = 4;
+const VECTOR_MASKED: u32 = 1;
+
+/// What a vector does with an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Gate {
+    /// Holds it: MSI-X or bus mastering is off.
+    Off,
+    /// Holds it, and shows it as pending.
+    Masked,
+    Open(Msi),
+}
+
+impl Gate {
+    pub(crate) fn msi(self) -> Option<Msi> {
+        if let Self::Open(msi) = self { Some(msi) } else { None }
+    }
+}
+
+pub(crate) struct MsixTable {
+    pub(crate) control: Control,
+    /// Address low, address high, data, vector control.
+    entries: Vec<[u32; WORDS_IN_ENTRY]>,
+}
+
+impl MsixTable {
+    pub(crate) const BAR_SIZE: u64 = 4096;
+
+    /// At most 64 vectors, all masked.
+    pub(crate) fn new(vectors: u16) -> Self {
+        let entries = vec![[0, 0, 0, VECTOR_MASKED]; vectors.into()];
+        Self { control: Control::default(), entries }
+    }
+
+    pub(crate) fn gate(&self, vector: usize) -> Gate {
+        let Control { bus_master, msix_enabled, function_masked } = self.control;
+        match self.entries.get(vector).filter(|_| bus_master && msix_enabled) {
+            None => Gate::Off,
+            Some(&[.., control]) if function_masked || control & VECTOR_MASKED != 0 => Gate::Masked,
+            Some(&[low, high, data, _]) => {
+                Gate::Open(Msi { address: u64::from(high) << 32 | u64::from(low), data })
+            }
+        }
+    }
+
+    /// Whether a read at `offset` needs the pending bits, which may cost a system call.
+    pub(crate) fn shows_pending(offset: u64) -> bool {
+        (PENDING_OFFSET..PENDING_OFFSET + 8).contains(&offset)
+    }
+
+    /// Any read within a register works; the rest of the BAR reads as zero.
+    pub(crate) fn read(&self, offset: u64, data: &mut [u8], pending: u64) {
+        for (at, byte) in (offset..).zip(data) {
+            let (register, within) = match at.checked_sub(PENDING_OFFSET) {
+                Some(within @ ..8) => (pending, within),
+                _ => {
+                    (self.entries.as_flattened().get(word_at(at)).map_or(0, |&w| w.into()), at % 4)
+                }
+            };
+            *byte = (register >> (8 * within)).to_le_bytes()[0];
+        }
+    }
+
+    /// PCI allows aligned writes of 4 and 8 bytes here, and no others.
+    pub(crate) fn write(&mut self, offset: u64, data: &[u8]) {
+        if !matches!(data.len(), 4 | 8) || !offset.is_multiple_of(data.len() as u64) {
+            return;
+        }
+        let words = self.entries.as_flattened_mut().iter_mut().enumerate().skip(word_at(offset));
+        for ((index, word), &new) in words.zip(data.as_chunks().0) {
+            let is_control = index % WORDS_IN_ENTRY == WORDS_IN_ENTRY - 1;
+            *word = u32::from_le_bytes(new) & if is_control { VECTOR_MASKED } else { !0 };
+        }
+    }
+}
+
+fn word_at(offset: u64) -> usize {
+    usize::try_from(offset / 4).unwrap_or(usize::MAX)
+}

@@ -1,0 +1,231 @@
+//! The host bridge: configuration access through ports, and the placing of BARs.
+
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tandem_link::Size;
+use vm_allocator::{AddressAllocator, AllocPolicy};
+
+use super::config::ConfigSpace;
+use super::{Bar, BarKind, Description, Function};
+use crate::bus::{Bus, Device, Space};
+use crate::host::Result;
+
+/// The address register and, four ports on, the data register.
+pub const CONFIG_PORTS: Range<u64> = 0xcf8..0xd00;
+
+const SLOTS: usize = 32;
+const PAGE: u64 = 4096;
+const ADDRESS_ENABLE: u32 = 1 << 31;
+/// Firmware puts a 64-bit BAR up to this size below 4 GiB, where 32-bit guests reach it.
+const LARGEST_LOW_BAR: u64 = 256 << 20;
+
+/// Where BARs may be.
+#[derive(Clone, Debug)]
+pub struct Windows {
+    /// For I/O BARs.
+    pub ports: Range<u64>,
+    /// For all memory BARs.
+    pub memory32: Range<u64>,
+    /// For 64-bit BARs.
+    pub memory64: Range<u64>,
+}
+
+impl Windows {
+    fn hold(&self, space: Space, range: &Range<u64>) -> bool {
+        let within = |window: &Range<u64>| window.start <= range.start && range.end <= window.end;
+        match space {
+            Space::Ports => within(&self.ports),
+            Space::Memory => within(&self.memory32) || within(&self.memory64),
+        }
+    }
+}
+
+/// The devices do not fit on the bus.
+#[derive(Debug, thiserror::Error)]
+pub enum NoRoom {
+    /// Too many functions.
+    #[error("the PCI bus has room for {} devices", SLOTS - 1)]
+    Slots,
+    /// Too large a BAR.
+    #[error("no room for {} of device memory in this CPU's address space", Size(*.0))]
+    Addresses(u64),
+}
+
+struct Slot {
+    config: ConfigSpace,
+    /// The host bridge has none.
+    function: Option<Arc<dyn Function>>,
+}
+
+/// A BAR and where it answers, which may not be where the guest wants it.
+struct Decoder {
+    slot: usize,
+    function: Arc<dyn Function>,
+    bar: Bar,
+    placed: Option<Range<u64>>,
+}
+
+struct State {
+    address: u32,
+    slots: Vec<Slot>,
+    decoders: Vec<Decoder>,
+}
+
+/// Bus 0, as the [`Device`] at [`CONFIG_PORTS`].
+pub struct Root {
+    bus: Weak<Bus>,
+    windows: Windows,
+    state: Mutex<State>,
+}
+
+impl Root {
+    /// Gives `functions` the slots from 1 on, and their BARs addresses. Call [`Self::settle`] next.
+    pub fn new(
+        bus: &Arc<Bus>,
+        windows: Windows,
+        functions: Vec<Arc<dyn Function>>,
+    ) -> std::result::Result<Self, NoRoom> {
+        if functions.len() >= SLOTS {
+            return Err(NoRoom::Slots);
+        }
+        let bridge = Description { id: (0x1b36, 0x0008), class: 0x0600, ..Default::default() };
+        let mut slots = vec![Slot { config: ConfigSpace::new(&bridge), function: None }];
+        let (mut decoders, mut firmware) = (Vec::new(), Firmware::new(&windows));
+        for function in functions {
+            let description = function.describe();
+            let mut config = ConfigSpace::new(&description);
+            for bar in description.bars {
+                config.define_bar(bar, firmware.assign(bar).ok_or(NoRoom::Addresses(bar.size))?);
+                let (slot, function) = (slots.len(), function.clone());
+                decoders.push(Decoder { slot, function, bar, placed: None });
+            }
+            slots.push(Slot { config, function: Some(function) });
+        }
+        let state = Mutex::new(State { address: 0, slots, decoders });
+        Ok(Self { bus: Arc::downgrade(bus), windows, state })
+    }
+
+    /// Makes the BARs answer at the addresses that they were given.
+    pub fn settle(&self) -> Result {
+        self.move_bars(&mut self.state.lock())
+    }
+
+    /// A BAR outside the windows, or over one that was there first, is silent until that ends.
+    fn move_bars(&self, State { slots, decoders, .. }: &mut State) -> Result {
+        let Some(bus) = self.bus.upgrade() else { return Ok(()) };
+        let wanted = |decoder: &Decoder| {
+            let start = slots[decoder.slot].config.decoded_address(decoder.bar)?;
+            let range = start..start.checked_add(decoder.bar.size)?;
+            self.windows.hold(decoder.bar.space(), &range).then_some(range)
+        };
+        for decoder in decoders.iter_mut() {
+            let wanted = wanted(decoder);
+            if let Some(old) = decoder.placed.take_if(|old| Some(&*old) != wanted.as_ref()) {
+                decoder.function.place_bar(decoder.bar.index, None)?;
+                bus.remove(decoder.bar.space(), old.start);
+            }
+        }
+        for index in 0..decoders.len() {
+            let Decoder { function, bar, placed: None, .. } = &decoders[index] else { continue };
+            let Some(range) = wanted(&decoders[index]) else { continue };
+            if decoders.iter().any(|other| other.overlaps(bar.space(), &range)) {
+                continue;
+            }
+            let device = BarDevice { function: function.clone(), bar: bar.index };
+            bus.insert(bar.space(), range.start, bar.size, Arc::new(device));
+            function.place_bar(bar.index, Some(range.start))?;
+            decoders[index].placed = Some(range);
+        }
+        Ok(())
+    }
+}
+
+impl Decoder {
+    fn overlaps(&self, space: Space, range: &Range<u64>) -> bool {
+        let overlaps = |ours: &Range<u64>| ours.start < range.end && range.start < ours.end;
+        self.bar.space() == space && self.placed.as_ref().is_some_and(overlaps)
+    }
+}
+
+impl State {
+    /// The slot and the offset in its space that an access to the data register reaches.
+    fn target(&mut self, port: u64, width: usize) -> Option<(&mut Slot, usize)> {
+        let byte = usize::try_from(port).ok()?.checked_sub(4).filter(|byte| byte + width <= 4)?;
+        let [register, slot_and_function, bus, _] = self.address.to_le_bytes().map(usize::from);
+        if self.address & ADDRESS_ENABLE == 0 || bus != 0 || slot_and_function & 7 != 0 {
+            return None;
+        }
+        Some((self.slots.get_mut(slot_and_function >> 3)?, (register & !3) + byte))
+    }
+}
+
+impl Device for Root {
+    fn read(&self, offset: u64, data: &mut [u8]) -> Result {
+        let mut state = self.state.lock();
+        if offset == 0 && data.len() == 4 {
+            data.copy_from_slice(&state.address.to_le_bytes());
+        } else if let Some((slot, offset)) = state.target(offset, data.len()) {
+            slot.config.read(offset, data);
+        }
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result {
+        let mut state = self.state.lock();
+        if let (0, Ok(address)) = (offset, data.try_into()) {
+            state.address = u32::from_le_bytes(address);
+        } else if let Some((slot, offset)) = state.target(offset, data.len()) {
+            slot.config.write(offset, data);
+            if let Some(function) = &slot.function {
+                function.set_control(slot.config.control())?;
+            }
+            self.move_bars(&mut state)?;
+        }
+        Ok(())
+    }
+}
+
+/// Assigns the first addresses, as firmware would.
+struct Firmware([Option<AddressAllocator>; 3]);
+
+impl Firmware {
+    fn new(windows: &Windows) -> Self {
+        Self([&windows.ports, &windows.memory32, &windows.memory64].map(|window| {
+            AddressAllocator::new(window.start, window.end.saturating_sub(window.start)).ok()
+        }))
+    }
+
+    fn assign(&mut self, bar: Bar) -> Option<u64> {
+        let [ports, memory32, memory64] = &mut self.0;
+        let take = |window: &mut Option<AddressAllocator>, size, policy| {
+            window.as_mut()?.allocate(size, size, policy).ok().map(|range| range.start())
+        };
+        // A page to itself lets the guest map one BAR without its neighbours.
+        let pages = bar.size.max(PAGE);
+        match bar.kind {
+            BarKind::Ports => take(ports, bar.size, AllocPolicy::LastMatch),
+            BarKind::Memory32 => take(memory32, pages, AllocPolicy::LastMatch),
+            BarKind::Memory64 => (pages <= LARGEST_LOW_BAR)
+                .then(|| take(memory32, pages, AllocPolicy::LastMatch))
+                .flatten()
+                .or_else(|| take(memory64, pages, AllocPolicy::FirstMatch)),
+        }
+    }
+}
+
+struct BarDevice {
+    function: Arc<dyn Function>,
+    bar: usize,
+}
+
+impl Device for BarDevice {
+    fn read(&self, offset: u64, data: &mut [u8]) -> Result {
+        self.function.read_bar(self.bar, offset, data)
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result {
+        self.function.write_bar(self.bar, offset, data)
+    }
+}

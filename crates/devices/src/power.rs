@@ -1,0 +1,58 @@
+//! The one-byte ports through which a guest ends the run.
+
+use std::sync::Arc;
+
+use crate::bus::Device;
+use crate::host::{Host, Result, Shutdown};
+
+/// The sleep type that the ACPI tables give for S5, soft off.
+pub const SLEEP_TYPE_OFF: u8 = 5;
+/// What the ACPI tables tell the guest to write for a reset.
+pub const RESET_VALUE: u8 = 1;
+
+const SLEEP_ENABLE: u8 = 1 << 5;
+const KEYBOARD_PULSE_RESET: u8 = 0xfe;
+const PVPANIC_PANICKED: u8 = 1;
+
+/// What a port stands for.
+#[derive(Clone, Copy, Debug)]
+pub enum Switch {
+    /// ACPI's sleep control register, which is its sleep status register too.
+    AcpiSleep,
+    /// ACPI's reset register.
+    AcpiReset,
+    /// The keyboard controller's command port, where PCs keep their reset line.
+    KeyboardReset,
+    /// QEMU's pvpanic.
+    Pvpanic,
+}
+
+/// One such port.
+pub struct PowerPort {
+    /// Which.
+    pub switch: Switch,
+    /// Whose run it ends.
+    pub host: Arc<dyn Host>,
+}
+
+impl Device for PowerPort {
+    fn read(&self, _offset: u64, data: &mut [u8]) -> Result {
+        // pvpanic lists the events that it takes; for the rest, zero means "not busy".
+        data.fill(if matches!(self.switch, Switch::Pvpanic) { PVPANIC_PANICKED } else { 0 });
+        Ok(())
+    }
+
+    fn write(&self, _offset: u64, data: &[u8]) -> Result {
+        let Some(&value) = data.first() else { return Ok(()) };
+        self.host.shut_down(match self.switch {
+            Switch::AcpiSleep if value & 0x3c == SLEEP_ENABLE | SLEEP_TYPE_OFF << 2 => {
+                Shutdown::PowerOff
+            }
+            Switch::AcpiReset if value == RESET_VALUE => Shutdown::Reset,
+            Switch::KeyboardReset if value == KEYBOARD_PULSE_RESET => Shutdown::Reset,
+            Switch::Pvpanic if value & PVPANIC_PANICKED != 0 => Shutdown::Panic,
+            _ => return Ok(()),
+        });
+        Ok(())
+    }
+}

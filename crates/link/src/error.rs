@@ -1,0 +1,56 @@
+use std::io;
+
+use crate::memory::{MAX_SHM_SIZE, MIN_SHM_SIZE};
+use crate::{Side, Size};
+
+/// Why an end could not join a link, or stay on it.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)] // The messages say it.
+pub enum Error {
+    #[error("cannot {action}: {source}")]
+    Io { action: &'static str, source: io::Error },
+    #[error("refused: {0}")]
+    Refused(#[from] Refusal),
+    #[error(
+        "shared memory of {} is not a power of two from {} to {}",
+        Size(*.0), Size(MIN_SHM_SIZE), Size(MAX_SHM_SIZE)
+    )]
+    BadSize(u64),
+    #[error("the path exists and is not a socket; remove it or choose another")]
+    NotASocket,
+    #[error("the socket belongs to user {0}; both ends must run as the same user")]
+    OtherUser(u32),
+    #[error("the program that listens there is not a Tandem mailbox")]
+    NotAMailbox,
+    #[error("the peer speaks version {theirs} of the link protocol, and this end version {ours}")]
+    Version { ours: u32, theirs: u32 },
+    #[error("the peer broke the link protocol: {0}")]
+    Protocol(&'static str),
+    #[error("gave up waiting for {0}")]
+    Silent(&'static str),
+    #[error("stopped while joining")]
+    Stopped,
+}
+
+/// Why the end that was there first turned a newcomer away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)] // The messages say it.
+pub enum Refusal {
+    #[error("the link already has two ends")]
+    Full,
+    #[error("side {} is taken", .0.index())]
+    SideTaken(Side),
+    #[error("the link has {} of shared memory, but this end asks for {}", Size(*.link), Size(*.asked))]
+    SizeDiffers { link: u64, asked: u64 },
+}
+
+/// Names the step that a system call was part of.
+pub(crate) trait Doing<T> {
+    fn doing(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|source| Error::Io { action, source: source.into() })
+    }
+}

@@ -1,0 +1,39 @@
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::{End, Error, Membership, Refusal, Request};
+
+/// A meeting place within one process, with the rules of a socket's path. Clones are the same place.
+#[derive(Clone, Default)]
+pub struct LocalLink(Arc<Mutex<Vec<Arc<End>>>>);
+
+impl LocalLink {
+    /// Takes a free end, making the link if nobody is on it.
+    pub fn join(&self, request: Request) -> Result<Membership, Error> {
+        let mut ends = self.0.lock();
+        let end = match ends.as_slice() {
+            [] => End::first(request)?,
+            [older] => {
+                let end = End::second(older.offer(request)?)?;
+                older.peer_arrived();
+                end
+            }
+            _ => return Err(Refusal::Full.into()),
+        };
+        ends.push(end.clone());
+        let (link, side) = (self.clone(), end.side());
+        Ok(Membership::new(end, move || {
+            let mut ends = link.0.lock();
+            ends.retain(|end| end.side() != side);
+            ends.iter().for_each(|survivor| survivor.peer_left());
+        }))
+    }
+}
+
+impl fmt::Debug for LocalLink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("LocalLink")
+    }
+}

@@ -1,0 +1,118 @@
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
+
+use crate::error::Doing;
+use crate::{CHANNELS, Error, Side};
+
+pub(crate) const MIN_SHM_SIZE: u64 = 4 << 10;
+pub(crate) const DEFAULT_SHM_SIZE: u64 = 2 << 20;
+pub(crate) const MAX_SHM_SIZE: u64 = 64 << 30;
+
+/// With these, no holder can change the size or take away the right to write.
+const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+const TMPFS_MAGIC: i64 = 0x0102_1994;
+
+/// Refuses a size that a link's shared memory cannot have.
+pub fn check_shm_size(size: u64) -> Result<(), Error> {
+    let fits = size.is_power_of_two() && (MIN_SHM_SIZE..=MAX_SHM_SIZE).contains(&size);
+    if fits { Ok(()) } else { Err(Error::BadSize(size)) }
+}
+
+/// A mapped memfd that no holder can shrink, so that no access ends in SIGBUS.
+#[derive(Debug)]
+pub struct SharedMemory {
+    file: Arc<File>,
+    mapping: MmapRegion,
+}
+
+impl SharedMemory {
+    pub(crate) fn create(name: &str, size: u64) -> Result<Self, Error> {
+        let action = "create the shared memory";
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let fd = rustix::fs::memfd_create(name, flags).doing(action)?;
+        rustix::fs::ftruncate(&fd, size).doing(action)?;
+        rustix::fs::fcntl_add_seals(&fd, SEALS).doing(action)?;
+        Self::adopt(fd, size)
+    }
+
+    /// Maps a descriptor from another process, if it is a sealed memfd of `size` bytes.
+    pub(crate) fn adopt(fd: OwnedFd, size: u64) -> Result<Self, Error> {
+        // On hugetlbfs, a punched hole could fail to fill again.
+        let is_sealed = rustix::fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SEALS))
+            && rustix::fs::fstatfs(&fd).is_ok_and(|fs| fs.f_type == TMPFS_MAGIC);
+        if !is_sealed {
+            return Err(Error::Protocol("its memory is not a memfd with a sealed size"));
+        }
+        let action = "map the shared memory";
+        let file = Arc::new(File::from(fd));
+        if file.metadata().doing(action)?.len() != size {
+            return Err(Error::Protocol("its memory does not have the size that it named"));
+        }
+        let length = usize::try_from(size).map_err(|_| Error::BadSize(size))?;
+        let mapping = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), length)
+            .map_err(io::Error::other)
+            .doing(action)?;
+        Ok(Self { file, mapping })
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> u64 {
+        self.mapping.size() as u64
+    }
+
+    /// Where this process has it mapped, for as long as `self` lives.
+    pub fn host_address(&self) -> u64 {
+        self.mapping.as_ptr() as u64
+    }
+
+    /// The bytes, which the other end may change at any time.
+    pub fn bytes(&self) -> VolatileSlice<'_> {
+        self.mapping.as_volatile_slice()
+    }
+}
+
+impl AsFd for SharedMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// The word that each side last wrote on each channel.
+#[derive(Debug)]
+pub(crate) struct Words(pub(crate) SharedMemory);
+
+impl Words {
+    const SIZE: u64 = 4096;
+
+    pub(crate) fn create() -> Result<Self, Error> {
+        let words = Self(SharedMemory::create("tandem-words", Self::SIZE)?);
+        for channel in 0..CHANNELS {
+            words.store(Side::Zero, channel, 1);
+            words.store(Side::One, channel, 1);
+        }
+        Ok(words)
+    }
+
+    pub(crate) fn adopt(fd: OwnedFd) -> Result<Self, Error> {
+        SharedMemory::adopt(fd, Self::SIZE).map(Self)
+    }
+
+    pub(crate) fn load(&self, writer: Side, channel: usize) -> u32 {
+        self.word(writer, channel).load(Ordering::Acquire)
+    }
+
+    pub(crate) fn store(&self, writer: Side, channel: usize, value: u32) {
+        self.word(writer, channel).store(value, Ordering::Release);
+    }
+
+    fn word(&self, writer: Side, channel: usize) -> &AtomicU32 {
+        let offset = (writer.index() * CHANNELS + channel) * size_of::<u32>();
+        self.0.mapping.get_atomic_ref(offset).expect("a page holds every word")
+    }
+}

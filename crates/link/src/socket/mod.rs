@@ -1,0 +1,71 @@
+//! Two ends in different processes meet at a UNIX socket. docs/link.md has the protocol.
+
+mod newcomer;
+mod path;
+mod server;
+mod wire;
+
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+
+use crate::error::Doing;
+use crate::signal::poll_until;
+use crate::{End, Error, Membership, Request, Signal, check_shm_size};
+use path::{Found, SocketPath};
+
+/// How long either end bears the other's silence during a join.
+const SILENCE: Duration = Duration::from_secs(10);
+
+/// When to give up a join.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience<'a> {
+    deadline: Instant,
+    stop: Option<&'a Signal>,
+}
+
+impl<'a> Patience<'a> {
+    /// Bears silence for the usual time, but not past `deadline` or the raising of `stop`.
+    pub fn new(deadline: Option<Instant>, stop: Option<&'a Signal>) -> Self {
+        let usual = Instant::now() + SILENCE;
+        Self { deadline: deadline.map_or(usual, |at| at.min(usual)), stop }
+    }
+
+    /// Waits for `fd` to be readable or, with none, for a moment.
+    fn wait(&self, fd: Option<BorrowedFd>, awaited: &'static str) -> Result<(), Error> {
+        let moment = Instant::now() + Duration::from_millis(2);
+        let until = if fd.is_some() { self.deadline } else { moment };
+        let stop = self.stop.map(|stop| PollFd::new(stop, PollFlags::IN));
+        let fd = fd.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        poll_until(&mut Vec::from_iter(stop.into_iter().chain(fd)), Some(until)).doing("wait")?;
+        if self.stop.is_some_and(Signal::is_raised) {
+            Err(Error::Stopped)
+        } else if Instant::now() >= self.deadline {
+            Err(Error::Silent(awaited))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Takes a free end of the link at `path`, making the link if nobody is on it. A thread serves
+/// the socket until the membership is dropped.
+pub fn join(path: &Path, request: Request, patience: Patience) -> Result<Membership, Error> {
+    request.shm_size.map(check_shm_size).transpose()?;
+    let path = SocketPath::new(path)?;
+    loop {
+        match path.connect_or_listen(patience)? {
+            Found::Nobody(listener) => return server::start(End::first(request)?, listener, None),
+            Found::Somebody(stream) => {
+                if let Some((seat, listener)) = newcomer::ask(&stream, request, patience)? {
+                    let listener = path.listener(listener);
+                    return server::start(End::second(seat)?, listener, Some(stream));
+                }
+            }
+            Found::Crowd => {}
+        }
+        patience.wait(None, "the program that listens there to take this end in")?;
+    }
+}

@@ -1,0 +1,201 @@
+//! The thread that watches the peer and, in the older end, answers callers.
+
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::SocketFlags;
+
+use super::path::Listener;
+use super::{SILENCE, wire};
+use crate::error::Doing;
+use crate::signal::poll_until;
+use crate::{End, Error, Membership, Refusal, Request, Signal};
+
+/// How long a third end waits for the peer to turn out dead.
+const GRACE: Duration = Duration::from_secs(1);
+/// Further callers wait in the kernel's queue.
+const MAX_CALLERS: usize = 64;
+
+/// Serves `end` on a thread. With a connection to an `older` end, that one accepts while it lives.
+pub(super) fn start(
+    end: Arc<End>,
+    listener: Listener,
+    older: Option<UnixStream>,
+) -> Result<Membership, Error> {
+    let leave = Arc::new(Signal::new().doing("create an eventfd")?);
+    let server = Server {
+        end: end.clone(),
+        leave: leave.clone(),
+        listener,
+        rest_until: None,
+        other: older.map(|stream| (Role::Older, stream)),
+        callers: Vec::new(),
+    };
+    let (alive, gone) = mpsc::channel::<()>();
+    let thread = std::thread::Builder::new().name("tandem-link".into()).spawn(move || {
+        server.run();
+        drop(alive);
+    });
+    let (thread, gone) = (thread.doing("start the link's thread")?, Mutex::new(gone));
+    Ok(Membership::new(end, move || {
+        leave.raise();
+        // A hostile peer shares the listening socket's flags, and can make `accept` block.
+        let ended = gone.into_inner().recv_timeout(Duration::from_secs(3));
+        if ended == Err(mpsc::RecvTimeoutError::Disconnected) {
+            let _ = thread.join();
+        }
+    }))
+}
+
+/// Who is on the other side.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Older,
+    /// It was sent the seat, and has not said yet that it takes it.
+    Invited,
+    Younger,
+}
+
+struct Server {
+    end: Arc<End>,
+    leave: Arc<Signal>,
+    // Closed before the peer learns that we left, so that it can remove the path.
+    listener: Listener,
+    /// After `accept` failed, trying again at once would spin.
+    rest_until: Option<Instant>,
+    other: Option<(Role, UnixStream)>,
+    callers: Vec<Caller>,
+}
+
+impl Server {
+    fn run(mut self) {
+        while !self.leave.is_raised() {
+            self.check_other();
+            self.accept();
+            for caller in std::mem::take(&mut self.callers) {
+                let waiting = self.serve(caller);
+                self.callers.extend(waiting);
+            }
+            if let Err(error) = self.wait() {
+                return self.end.fail(error);
+            }
+        }
+    }
+
+    fn wait(&self) -> Result<(), Error> {
+        let mut fds = vec![self.leave.as_fd()];
+        fds.extend(self.other.as_ref().map(|(_, stream)| stream.as_fd()));
+        fds.extend(self.accepts().then(|| self.listener.as_fd()));
+        fds.extend(self.callers.iter().filter(|c| c.request.is_none()).map(|c| c.stream.as_fd()));
+        let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        let deadline = self.callers.iter().map(|c| c.deadline).chain(self.rest_until).min();
+        poll_until(&mut fds, deadline).doing("wait on the socket")
+    }
+
+    fn check_other(&mut self) {
+        let Some((role, stream)) = &mut self.other else { return };
+        // Nothing follows the join in this version; a later one may add to it.
+        match read(stream, &mut [0; 64]) {
+            None if *role == Role::Invited => self.other = None,
+            None => {
+                self.other = None;
+                self.end.peer_left();
+            }
+            Some(1..) if *role == Role::Invited => {
+                *role = Role::Younger;
+                self.end.peer_arrived();
+            }
+            Some(_) => {}
+        }
+    }
+
+    fn accepts(&self) -> bool {
+        !matches!(self.other, Some((Role::Older, _)))
+            && self.callers.len() < MAX_CALLERS
+            && self.rest_until.is_none()
+    }
+
+    fn accept(&mut self) {
+        self.rest_until.take_if(|until| *until <= Instant::now());
+        if !self.accepts() {
+            return;
+        }
+        let mut ready = [PollFd::new(&self.listener, PollFlags::IN)];
+        if poll_until(&mut ready, Some(Instant::now())).is_err() || ready[0].revents().is_empty() {
+            return;
+        }
+        let _ = rustix::io::ioctl_fionbio(&self.listener, true);
+        match rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
+        {
+            Ok(socket) => self.callers.extend(Caller::greet(socket.into())),
+            Err(Errno::INTR) => {}
+            Err(_) => self.rest_until = Some(Instant::now() + Duration::from_millis(100)),
+        }
+    }
+
+    /// Takes a caller as far as it can go now, and returns it if it has to wait.
+    fn serve(&mut self, mut caller: Caller) -> Option<Caller> {
+        caller.listen()?;
+        let in_time = Instant::now() < caller.deadline;
+        let verdict = match caller.request {
+            Some(request) if self.other.is_none() => self.end.offer(request),
+            Some(_) if !in_time => Err(Refusal::Full),
+            _ => return in_time.then_some(caller),
+        };
+        // A caller that cannot be told has gone.
+        match verdict {
+            Ok(seat) => {
+                wire::send_seat(&caller.stream, &seat, self.listener.as_fd()).ok()?;
+                self.other = Some((Role::Invited, caller.stream));
+            }
+            Err(refusal) => wire::send_refusal(&caller.stream, refusal).ok()?,
+        }
+        None
+    }
+}
+
+/// A connection that has no verdict yet.
+struct Caller {
+    stream: UnixStream,
+    heard: [wire::Message; 2],
+    filled: usize,
+    request: Option<Request>,
+    deadline: Instant,
+}
+
+impl Caller {
+    fn greet(stream: UnixStream) -> Option<Self> {
+        wire::check_user(&stream).ok()?;
+        wire::send(&stream, &wire::greeting(), &[]).ok()?;
+        let deadline = Instant::now() + SILENCE;
+        Some(Self { stream, heard: Default::default(), filled: 0, request: None, deadline })
+    }
+
+    /// Reads towards the request. `None` if the caller hung up or is no mailbox of our version.
+    fn listen(&mut self) -> Option<()> {
+        if self.request.is_none() {
+            self.filled += read(&self.stream, &mut self.heard.as_flattened_mut()[self.filled..])?;
+            wire::check_greeting(&self.heard.as_flattened()[..self.filled]).ok()?;
+            if self.filled == size_of_val(&self.heard) {
+                self.request = Some(wire::decode_request(&self.heard[1]));
+                self.deadline = Instant::now() + GRACE;
+            }
+        }
+        Some(())
+    }
+}
+
+/// Reads what has come, which may be nothing. `None` once the other end is gone.
+fn read(mut stream: &UnixStream, bytes: &mut [u8]) -> Option<usize> {
+    match stream.read(bytes) {
+        Ok(count @ 1..) => Some(count),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Some(0),
+        Ok(0) | Err(_) => None,
+    }
+}

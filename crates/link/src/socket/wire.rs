@@ -1,0 +1,144 @@
+//! The bytes and descriptors of a join. Each message is 16 bytes, little-endian.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sockopt};
+
+use crate::end::{Seat, signals};
+use crate::error::Doing;
+use crate::memory::Words;
+use crate::{EVENTS, Error, Refusal, Request, SharedMemory, Side, Signal, check_shm_size};
+
+pub(super) type Message = [u8; 16];
+
+const MAGIC: [u8; 8] = *b"TANDEMBX";
+const VERSION: u32 = 1;
+const ANY_SIDE: u32 = u32::MAX;
+
+const WELCOME: u32 = 0;
+const FULL: u32 = 1;
+const SIDE_TAKEN: u32 = 2;
+const SIZE_DIFFERS: u32 = 3;
+
+/// The listening socket, two memfds, and the eventfds of both directions.
+pub(super) const DESCRIPTORS: usize = 3 + 2 * EVENTS;
+
+/// The newcomer's last word: it has checked its seat and takes it.
+pub(super) const SEATED: [u8; 1] = [1];
+
+fn pack(long: [u8; 8], first: u32, second: u32) -> Message {
+    let bits = u128::from(u64::from_le_bytes(long)) | u128::from(first) << 64;
+    (bits | u128::from(second) << 96).to_le_bytes()
+}
+
+fn unpack(message: &Message) -> ([u8; 8], u32, u32) {
+    let [long @ .., a, b, c, d, e, f, g, h] = *message;
+    (long, u32::from_le_bytes([a, b, c, d]), u32::from_le_bytes([e, f, g, h]))
+}
+
+pub(super) fn greeting() -> Message {
+    pack(MAGIC, VERSION, 0)
+}
+
+/// Refuses as soon as `start` cannot be the start of a greeting.
+pub(super) fn check_greeting(start: &[u8]) -> Result<(), Error> {
+    if start.iter().zip(MAGIC).any(|(&theirs, ours)| theirs != ours) {
+        return Err(Error::NotAMailbox);
+    }
+    match start.first_chunk().map(unpack) {
+        Some((_, theirs, _)) if theirs != VERSION => Err(Error::Version { ours: VERSION, theirs }),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn encode_request(request: Request) -> Message {
+    let side = request.side.map_or(ANY_SIDE, |side| side as u32);
+    pack(request.shm_size.unwrap_or(0).to_le_bytes(), side, 0)
+}
+
+pub(super) fn decode_request(message: &Message) -> Request {
+    let (size, side, _) = unpack(message);
+    let shm_size = Some(u64::from_le_bytes(size)).filter(|&size| size != 0);
+    Request { side: Side::from_index(side), shm_size }
+}
+
+pub(super) fn send_refusal(stream: &UnixStream, refusal: Refusal) -> io::Result<()> {
+    let message = match refusal {
+        Refusal::Full => pack([0; 8], ANY_SIDE, FULL),
+        Refusal::SideTaken(side) => pack([0; 8], side as u32, SIDE_TAKEN),
+        Refusal::SizeDiffers { link, .. } => pack(link.to_le_bytes(), ANY_SIDE, SIZE_DIFFERS),
+    };
+    send(stream, &message, &[])
+}
+
+pub(super) fn send_seat(stream: &UnixStream, seat: &Seat, listener: BorrowedFd) -> io::Result<()> {
+    let mut fds = vec![listener, seat.memory.as_fd(), seat.words.0.as_fd()];
+    fds.extend(seat.incoming.iter().chain(&seat.outgoing).map(|signal| signal.as_fd()));
+    send(stream, &pack(seat.memory.size().to_le_bytes(), seat.side as u32, WELCOME), &fds)
+}
+
+/// The seat and the listening socket, after checking all that the peer claims.
+pub(super) fn decode_verdict(
+    message: &Message,
+    fds: Vec<OwnedFd>,
+    request: Request,
+) -> Result<(Seat, OwnedFd), Error> {
+    let (size, side, verdict) = unpack(message);
+    let size = u64::from_le_bytes(size);
+    let side = match (verdict, Side::from_index(side), request.shm_size) {
+        (WELCOME, Some(side), _) => side,
+        (FULL, ..) => return Err(Refusal::Full.into()),
+        (SIDE_TAKEN, Some(side), _) => return Err(Refusal::SideTaken(side).into()),
+        (SIZE_DIFFERS, _, Some(asked)) => {
+            return Err(Refusal::SizeDiffers { link: size, asked }.into());
+        }
+        _ => return Err(Error::Protocol("its answer is neither a welcome nor a refusal")),
+    };
+    if request.side.unwrap_or(side) != side || request.shm_size.unwrap_or(size) != size {
+        return Err(Error::Protocol("it offers another side or size than this end asked for"));
+    }
+    check_shm_size(size)?;
+
+    let Ok::<[_; DESCRIPTORS], _>([listener, memory, words, eventfds @ ..]) = fds.try_into() else {
+        return Err(Error::Protocol("it sent the wrong number of descriptors"));
+    };
+    if sockopt::socket_acceptconn(&listener) != Ok(true) {
+        return Err(Error::Protocol("its first descriptor is not a listening socket"));
+    }
+    let mut eventfds = eventfds.into_iter().map(Signal::adopt);
+    let mut next = || eventfds.next().expect("the descriptors were counted");
+    let seat = Seat {
+        side,
+        memory: Arc::new(SharedMemory::adopt(memory, size)?),
+        words: Arc::new(Words::adopt(words)?),
+        incoming: signals(&mut next)?,
+        outgoing: signals(&mut next)?,
+    };
+    Ok((seat, listener))
+}
+
+/// Never waits: a whole join is far smaller than a socket's buffer.
+pub(super) fn send(stream: &UnixStream, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(fds));
+    }
+    let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+    rustix::net::sendmsg(stream, &[IoSlice::new(bytes)], &mut control, flags)?;
+    Ok(())
+}
+
+/// A link is for one user's processes.
+pub(super) fn check_user(stream: &UnixStream) -> Result<(), Error> {
+    let theirs = sockopt::socket_peercred(stream).doing("ask who the peer is")?.uid;
+    if theirs == rustix::process::geteuid() {
+        Ok(())
+    } else {
+        Err(Error::OtherUser(theirs.as_raw()))
+    }
+}

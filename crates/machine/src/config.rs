@@ -1,0 +1,132 @@
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tandem_devices::mailbox::Mode;
+use tandem_link::{LocalLink, Membership, Patience, Request, Signal, Size};
+
+use crate::Error;
+
+const MAX_CPUS: u32 = 64;
+const MIN_MEMORY: u64 = 2 << 20;
+const MAX_MEMORY: u64 = 512 << 30;
+const MAX_LINKS: usize = 16;
+
+/// All that describes a machine.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// A bzImage or an ELF file.
+    pub kernel: PathBuf,
+    /// Handed to the kernel as it is.
+    pub initrd: Option<PathBuf>,
+    /// Added to the default command line.
+    pub cmdline: Vec<u8>,
+    /// RAM in bytes.
+    pub memory: u64,
+    /// The number of vCPUs.
+    pub cpus: u32,
+    /// One mailbox each.
+    pub links: Vec<LinkConfig>,
+    /// Run no guest code until every link has had a peer.
+    pub wait_for_peers: bool,
+    /// Counted from the start of the set-up.
+    pub timeout: Option<Duration>,
+    /// Ends the run when raised.
+    pub stop: Option<Arc<Signal>>,
+    /// Make the guest wait for the console's reader.
+    pub lossless_console: bool,
+}
+
+impl Config {
+    /// The defaults, for `kernel`.
+    pub fn new(kernel: PathBuf) -> Self {
+        Self {
+            kernel,
+            initrd: None,
+            cmdline: Vec::new(),
+            memory: 256 << 20,
+            cpus: 1,
+            links: Vec::new(),
+            wait_for_peers: false,
+            timeout: None,
+            stop: None,
+            lossless_console: false,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let Self { cpus, memory, links, .. } = self;
+        let refuse = |why: String| Err(Error::Config(why));
+        if !(1..=MAX_CPUS).contains(cpus) {
+            return refuse(format!("a guest has 1 to {MAX_CPUS} vCPUs, not {cpus}"));
+        }
+        if !(MIN_MEMORY..=MAX_MEMORY).contains(memory) || !memory.is_multiple_of(4096) {
+            let [least, most, asked] = [MIN_MEMORY, MAX_MEMORY, *memory].map(Size);
+            return refuse(format!(
+                "guest memory is {least} to {most} in pages of 4 KiB, not {asked}"
+            ));
+        }
+        if links.len() > MAX_LINKS {
+            return refuse(format!("a guest has at most {MAX_LINKS} links, not {}", links.len()));
+        }
+        for link in links {
+            let checked = link.request.shm_size.map_or(Ok(()), tandem_link::check_shm_size);
+            checked.map_err(|error| Error::Config(error.to_string()))?;
+        }
+        Ok(())
+    }
+}
+
+/// Where the two ends of a link find each other.
+#[derive(Clone, Debug)]
+pub enum Meeting {
+    /// At a UNIX socket.
+    Socket(PathBuf),
+    /// Within this process.
+    Local(LocalLink),
+}
+
+impl fmt::Display for Meeting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Socket(path) => write!(f, "link {}", path.display()),
+            Self::Local(_) => f.write_str("local link"),
+        }
+    }
+}
+
+/// One end of a link.
+#[derive(Clone, Debug)]
+pub struct LinkConfig {
+    /// Where.
+    pub meeting: Meeting,
+    /// This end's mode.
+    pub mode: Mode,
+    /// What this end insists on.
+    pub request: Request,
+}
+
+impl LinkConfig {
+    /// Takes an end, giving up at `deadline` or when `stop` is raised.
+    pub fn join(
+        &self,
+        deadline: Option<Instant>,
+        stop: Option<&Signal>,
+    ) -> Result<Membership, Error> {
+        let joined = match &self.meeting {
+            Meeting::Socket(path) => {
+                tandem_link::join(path, self.request, Patience::new(deadline, stop))
+            }
+            Meeting::Local(link) => link.join(self.request),
+        };
+        let link = self.meeting.to_string();
+        joined.map_err(|source| match source {
+            tandem_link::Error::Stopped => Error::Stopped,
+            tandem_link::Error::Silent(_) if deadline.is_some_and(|at| at <= Instant::now()) => {
+                Error::TimedOut { link }
+            }
+            source => Error::Link { link, source },
+        })
+    }
+}

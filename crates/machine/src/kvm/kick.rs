@@ -1,0 +1,42 @@
+//! Gets a vCPU thread out of the kernel, with the one POSIX signal that Tandem uses.
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::mem::MaybeUninit;
+use std::thread::JoinHandle;
+
+use nix::libc;
+use tandem_devices::host::{Doing, Result};
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
+
+fn number() -> c_int {
+    SIGRTMIN() + 7
+}
+
+/// Makes the signal interrupt system calls and do nothing else. A handler of the program's own
+/// does that as well, and stays.
+pub(super) fn install() -> Result {
+    extern "C" fn nothing(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {}
+
+    let mut current = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: without a new action the call only fills `current`, and zeroes are a valid action.
+    let current = unsafe {
+        libc::sigaction(number(), std::ptr::null(), current.as_mut_ptr());
+        current.assume_init().sa_sigaction
+    };
+    if matches!(current, libc::SIG_DFL | libc::SIG_IGN) {
+        register_signal_handler(number(), nothing).doing("install a signal handler")?;
+    }
+    Ok(())
+}
+
+/// A thread inherits its creator's mask, which may block the signal.
+pub(super) fn allow_on_this_thread() -> Result {
+    unblock_signal(number()).map_err(|e| io::Error::other(e.to_string())).doing("unblock a signal")
+}
+
+/// Misses a thread that is about to enter the kernel, so kick until it has reacted.
+pub(super) fn kick(thread: &JoinHandle<()>) {
+    // This fails only for a thread that has ended.
+    let _ = thread.kill(number());
+}

@@ -1,0 +1,38 @@
+//! KVM behind the traits that devices use, and the threads that run the vCPUs.
+
+mod kick;
+pub(crate) mod support;
+pub(crate) mod vcpu;
+pub(crate) mod vm;
+
+use kvm_ioctls::Kvm;
+use nix::errno::Errno;
+
+use crate::Error;
+
+/// Opens /dev/kvm, whatever it can do.
+fn open_device() -> Result<Kvm, Error> {
+    Kvm::new().map_err(|error| {
+        let errno = Errno::from_raw(error.errno());
+        let advice = match errno {
+            Errno::EACCES | Errno::EPERM => "; add yourself to the group \"kvm\"",
+            Errno::ENOENT | Errno::ENODEV | Errno::ENXIO => {
+                "; load kvm_intel or kvm_amd, pass /dev/kvm into the container, or run under \
+                 scripts/with-kvm"
+            }
+            _ => "",
+        };
+        Error::Kvm(format!("cannot open /dev/kvm: {}{advice}", errno.desc().to_lowercase()))
+    })
+}
+
+/// Opens /dev/kvm, if it has all that Tandem needs.
+pub(crate) fn open() -> Result<Kvm, Error> {
+    let kvm = open_device()?;
+    match support::probe(&kvm).into_iter().find(|it| it.required && !it.present) {
+        Some(lacking) => {
+            Err(Error::Kvm(format!("this host lacks {}; {}", lacking.name, lacking.remedy)))
+        }
+        None => Ok(kvm),
+    }
+}

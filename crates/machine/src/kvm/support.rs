@@ -1,0 +1,69 @@
+//! What this host's KVM can do.
+
+use kvm_ioctls::{Cap, Kvm};
+use tandem_devices::host::Doing;
+use tandem_link::Signal;
+
+use crate::{Error, x86};
+
+/// How KVM runs guest code here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Virtualization {
+    /// On VT-x or AMD-V, real or emulated.
+    Hardware,
+    /// By interpreting the guest's kernel mode, which Linux does not survive.
+    Software,
+}
+
+impl Virtualization {
+    /// Makes a VM with one vCPU to be sure that KVM works.
+    pub fn probe() -> Result<Self, Error> {
+        let vm = super::open_device()?.create_vm().doing("create a VM")?;
+        vm.create_vcpu(0).doing("create a vCPU")?;
+        Ok(Self::of_this_cpu())
+    }
+
+    pub(crate) fn of_this_cpu() -> Self {
+        if x86::has_virtualization_extensions() { Self::Hardware } else { Self::Software }
+    }
+}
+
+/// Something that Tandem uses.
+#[derive(Clone, Debug)]
+pub struct Capability {
+    /// What it is called.
+    pub name: &'static str,
+    /// Whether this host has it.
+    pub present: bool,
+    /// Whether no guest starts without it.
+    pub required: bool,
+    /// What to do where it is missing.
+    pub remedy: &'static str,
+}
+
+/// All that Tandem looks for, and whether it is here.
+pub fn capabilities() -> Result<Vec<Capability>, Error> {
+    Ok(probe(&super::open_device()?))
+}
+
+pub(super) fn probe(kvm: &Kvm) -> Vec<Capability> {
+    let remedy = "use Linux 5.12 or later with its in-tree KVM, or run under scripts/with-kvm";
+    let required = |name, present| Capability { name, present, required: true, remedy };
+    let has = |cap| kvm.check_extension(cap);
+    vec![
+        required("KVM_CAP_USER_MEMORY", has(Cap::UserMemory)),
+        required("KVM_CAP_IRQCHIP", has(Cap::Irqchip)),
+        required("KVM_CAP_IRQ_ROUTING", has(Cap::IrqRouting)),
+        required("KVM_CAP_SIGNAL_MSI", has(Cap::SignalMsi)),
+        required("KVM_CAP_IRQFD", has(Cap::Irqfd)),
+        required("KVM_CAP_IOEVENTFD", has(Cap::Ioeventfd)),
+        required("KVM_CAP_IOEVENTFD_NO_LENGTH", has(Cap::IoeventfdNoLength)),
+        required("eventfd reads with RWF_NOWAIT", Signal::host_is_supported()),
+        Capability {
+            name: "KVM_CAP_TSC_DEADLINE_TIMER",
+            present: has(Cap::TscDeadlineTimer),
+            required: false,
+            remedy: "Linux guests have no timer without it; run them under scripts/with-kvm",
+        },
+    ]
+}

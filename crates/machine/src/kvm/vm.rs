@@ -1,0 +1,190 @@
+//! A VM's memory slots, interrupt routes and ioeventfds.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use kvm_bindings::{
+    KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_msi, kvm_msi,
+    kvm_userspace_memory_region,
+};
+use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
+use parking_lot::Mutex;
+use tandem_devices::bus::Space;
+use tandem_devices::host::{
+    Doing, Interrupts, Mapper, Msi, Power, Result, Route, Shutdown, Trap, Traps,
+};
+use tandem_link::{SharedMemory, Signal};
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+use crate::run::Run;
+use crate::x86;
+
+/// Slots below this one are for RAM.
+const FIRST_DEVICE_SLOT: u32 = 8;
+
+pub(crate) struct Vm {
+    // Closed before the memory behind its slots is unmapped.
+    pub(crate) fd: VmFd,
+    ram: GuestMemoryMmap,
+    /// By slot: the guest address, and the memory there.
+    mapped: Mutex<BTreeMap<u32, (u64, Arc<SharedMemory>)>>,
+    routes: Mutex<BTreeMap<Route, Msi>>,
+    next_route: AtomicU32,
+    run: Arc<Run>,
+}
+
+impl Vm {
+    pub(crate) fn new(kvm: &Kvm, ram: GuestMemoryMmap, run: Arc<Run>) -> Result<Self> {
+        let fd = loop {
+            match kvm.create_vm() {
+                // Any signal to this thread, a profiler's say, interrupts the call.
+                Err(error) if error.errno() == nix::libc::EINTR => {}
+                result => break result.doing("create a VM")?,
+            }
+        };
+        let (mapped, routes) = Default::default();
+        let vm = Self { fd, ram, mapped, routes, next_route: x86::LEGACY_LINES.into(), run };
+        for (slot, region) in (0..).zip(vm.ram.iter()) {
+            // SAFETY: `vm.ram` keeps the region mapped for longer than `vm.fd` is open.
+            unsafe {
+                vm.set_slot(slot, region.start_addr().0, region.len(), region.as_ptr() as u64)
+            }?;
+        }
+        Ok(vm)
+    }
+
+    pub(crate) fn ram(&self) -> &GuestMemoryMmap {
+        &self.ram
+    }
+
+    /// A size of zero empties the slot.
+    ///
+    /// # Safety
+    ///
+    /// The guest gets to write the host's range: it must stay mapped, and hold no Rust values,
+    /// until the slot is emptied or no vCPU runs any more.
+    unsafe fn set_slot(&self, slot: u32, guest: u64, size: u64, host: u64) -> Result {
+        let region = kvm_userspace_memory_region {
+            slot,
+            flags: 0,
+            guest_phys_addr: guest,
+            memory_size: size,
+            userspace_addr: host,
+        };
+        // SAFETY: the caller vouches for the range.
+        unsafe { self.fd.set_user_memory_region(region) }.doing("map memory into the guest")
+    }
+}
+
+impl Mapper for Vm {
+    fn map(&self, address: u64, memory: &Arc<SharedMemory>) -> Result {
+        let mut mapped = self.mapped.lock();
+        let slot = (FIRST_DEVICE_SLOT..u32::MAX).find(|slot| !mapped.contains_key(slot));
+        let slot = slot.unwrap_or(u32::MAX);
+        // SAFETY: `mapped` keeps `memory` alive until the slot is emptied or the VM is closed.
+        unsafe { self.set_slot(slot, address, memory.size(), memory.host_address()) }?;
+        mapped.insert(slot, (address, memory.clone()));
+        Ok(())
+    }
+
+    fn unmap(&self, address: u64) -> Result {
+        let mut mapped = self.mapped.lock();
+        if let Some((&slot, _)) = mapped.iter().find(|(_, (at, _))| *at == address) {
+            // SAFETY: an empty slot gives the guest nothing.
+            unsafe { self.set_slot(slot, address, 0, 0) }?;
+            mapped.remove(&slot);
+        }
+        Ok(())
+    }
+}
+
+fn halves(address: u64) -> (u32, u32) {
+    let [a, b, c, d, e, f, g, h] = address.to_le_bytes();
+    (u32::from_le_bytes([a, b, c, d]), u32::from_le_bytes([e, f, g, h]))
+}
+
+impl Interrupts for Vm {
+    fn send(&self, msi: Msi) {
+        let (address_lo, address_hi) = halves(msi.address);
+        // It fails when the guest has named a CPU that is not there, which hardware ignores too.
+        let _ = self.fd.signal_msi(kvm_msi {
+            address_lo,
+            address_hi,
+            data: msi.data,
+            ..Default::default()
+        });
+    }
+
+    fn pulse(&self, line: u32) {
+        // It fails only without an interrupt controller.
+        let _ = self.fd.set_irq_line(line, true).and_then(|()| self.fd.set_irq_line(line, false));
+    }
+
+    fn new_route(&self) -> Route {
+        Route(self.next_route.fetch_add(1, Ordering::Relaxed))
+    }
+
+    fn set_route(&self, route: Route, msi: Msi) -> Result {
+        let mut routes = self.routes.lock();
+        routes.insert(route, msi);
+        // The call replaces the whole table, the legacy lines' part too.
+        let mut entries = x86::legacy_routes();
+        entries.extend(routes.iter().map(|(&Route(gsi), msi)| {
+            let (address_lo, address_hi) = halves(msi.address);
+            let mut entry =
+                kvm_irq_routing_entry { gsi, type_: KVM_IRQ_ROUTING_MSI, ..Default::default() };
+            entry.u.msi = kvm_irq_routing_msi {
+                address_lo,
+                address_hi,
+                data: msi.data,
+                ..Default::default()
+            };
+            entry
+        }));
+        let action = "route an interrupt";
+        let table =
+            KvmIrqRouting::from_entries(&entries).map_err(io::Error::other).doing(action)?;
+        self.fd.set_gsi_routing(&table).doing(action)
+    }
+
+    fn attach(&self, route: Route, signal: &Signal) -> Result {
+        self.fd.register_irqfd(signal.eventfd(), route.0).doing("attach an irqfd")
+    }
+
+    fn detach(&self, route: Route, signal: &Signal) -> Result {
+        self.fd.unregister_irqfd(signal.eventfd(), route.0).doing("detach an irqfd")
+    }
+}
+
+fn address_of(trap: Trap) -> IoEventAddress {
+    match trap.space {
+        Space::Ports => IoEventAddress::Pio(trap.address),
+        Space::Memory => IoEventAddress::Mmio(trap.address),
+    }
+}
+
+impl Traps for Vm {
+    fn bind(&self, trap: Trap, signal: &Signal) -> Result {
+        match trap.value {
+            Some(value) => self.fd.register_ioevent(signal.eventfd(), &address_of(trap), value),
+            None => self.fd.register_ioevent(signal.eventfd(), &address_of(trap), NoDatamatch),
+        }
+        .doing("bind an ioeventfd")
+    }
+
+    fn unbind(&self, trap: Trap, signal: &Signal) -> Result {
+        match trap.value {
+            Some(value) => self.fd.unregister_ioevent(signal.eventfd(), &address_of(trap), value),
+            None => self.fd.unregister_ioevent(signal.eventfd(), &address_of(trap), NoDatamatch),
+        }
+        .doing("unbind an ioeventfd")
+    }
+}
+
+impl Power for Vm {
+    fn shut_down(&self, why: Shutdown) {
+        self.run.end(why);
+    }
+}

@@ -1,0 +1,22 @@
+//! A PC without firmware, on KVM: it loads a kernel, wires up the devices and runs them.
+//!
+//! All that is particular to x86 is in `x86/`. This crate is internal to `tandem-vmm` and has no
+//! stable interface.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("Tandem runs on x86-64 Linux");
+
+mod config;
+mod error;
+mod event_loop;
+mod input;
+mod kvm;
+mod machine;
+mod run;
+mod x86;
+
+pub use config::{Config, LinkConfig, Meeting};
+pub use error::Error;
+pub use kvm::support::{Capability, Virtualization, capabilities};
+pub use machine::{Machine, Stats};
+pub use run::Ending;

@@ -1,0 +1,152 @@
+//! Puts a kernel, its initrd and its command line into fresh RAM.
+
+mod bzimage;
+mod elf;
+mod handover;
+mod sniff;
+
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use linux_loader::bootparam::setup_header;
+use tandem_devices::host::Doing;
+use tandem_link::Size;
+use vm_memory::{GuestAddress, GuestMemoryMmap};
+
+use super::layout::{self, MIB, PAGE};
+use super::registers::Entry;
+use super::{Guest, put};
+use crate::input::Input;
+use crate::{Config, Error};
+
+/// A panic reboots at once, and marks that reset as warm: see `board::refine`.
+const DEFAULT_CMDLINE: &[u8] = b"console=ttyS0 panic=-1 reboot=panic_warm";
+/// Linux's limit, and ours for a kernel that states none.
+const USUAL_CMDLINE_LIMIT: usize = 2047;
+
+/// A part of the file, and where it goes.
+struct Segment {
+    offset: u64,
+    size: u64,
+    address: u64,
+}
+
+/// How the kernel learns about the machine.
+enum Protocol {
+    /// The zero page, around this header.
+    Linux(setup_header),
+    Pvh,
+}
+
+/// What a kernel file asks for.
+struct Image {
+    segments: Vec<Segment>,
+    /// The kernel uses memory up to here before it reads the memory map.
+    end: u64,
+    entry: Entry,
+    protocol: Protocol,
+    is_linux: bool,
+    cmdline_limit: usize,
+    /// The initrd must end at or below this.
+    initrd_limit: u64,
+}
+
+impl Image {
+    /// Finds the format from the content.
+    fn read(kernel: &Input) -> Result<Self, Error> {
+        let mut head = vec![0; usize::try_from(kernel.size).map_or(4096, |size| size.min(4096))];
+        kernel.file.read_exact_at(&mut head, 0).map_err(|error| kernel.refuse(error))?;
+        let image = if elf::is_elf(&head) {
+            elf::read(&kernel.file, kernel.size, &head)
+        } else if bzimage::is_bzimage(&head) {
+            bzimage::read(&head, kernel.size)
+        } else {
+            Err(sniff::describe(&head))
+        };
+        image.map_err(|problem| kernel.refuse(problem))
+    }
+}
+
+pub(super) fn load(config: &Config) -> Result<Guest, Error> {
+    let kernel = Input::open("kernel", &config.kernel)?;
+    let image = Image::read(&kernel)?;
+    let initrd = config.initrd.as_ref().map(|path| Input::open("initrd", path)).transpose()?;
+    let cmdline = cmdline(&config.cmdline, image.cmdline_limit)?;
+    let initrd_range = place_initrd(&image, &kernel, initrd.as_ref(), config.memory)?;
+
+    let ram = allocate(config.memory)?;
+    for Segment { offset, size, address } in &image.segments {
+        kernel.copy(*offset, *size, &ram, *address)?;
+    }
+    if let Some(initrd) = &initrd {
+        initrd.copy(0, initrd.size, &ram, initrd_range.start)?;
+    }
+    put(&ram, layout::CMDLINE, &cmdline)?;
+    let map = layout::memory_map(config.memory);
+    let info = match image.protocol {
+        Protocol::Linux(header) => handover::zero_page(header, &map, initrd_range),
+        Protocol::Pvh => handover::start_info(&map, initrd_range),
+    };
+    put(&ram, layout::BOOT_INFO, &info)?;
+    Ok(Guest { ram, is_linux: image.is_linux, memory: config.memory, entry: image.entry })
+}
+
+/// Private and anonymous, and touched only when the guest does.
+fn allocate(size: u64) -> Result<GuestMemoryMmap, Error> {
+    let length =
+        |range: &Range<u64>| usize::try_from(range.end - range.start).unwrap_or(usize::MAX);
+    let ranges: Vec<_> =
+        layout::ram(size).map(|at| (GuestAddress(at.start), length(&at))).collect();
+    let ram = GuestMemoryMmap::from_ranges(&ranges).map_err(io::Error::other);
+    Ok(ram.doing("allocate the guest's memory")?)
+}
+
+/// Ours come first: the user's then win, and what follows a `--` stays last.
+fn cmdline(added: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
+    if added.contains(&0) {
+        return Err(Error::Config("the kernel command line holds a NUL byte".into()));
+    }
+    let separator: &[u8] = if added.is_empty() { b"" } else { b" " };
+    let whole = [DEFAULT_CMDLINE, separator, added].concat();
+    if whole.len() > limit {
+        let (length, ours) = (whole.len(), whole.len() - added.len());
+        return Err(Error::Config(format!(
+            "the kernel command line is too long: {length} bytes with Tandem's own {ours}, and \
+             this kernel takes {limit}"
+        )));
+    }
+    Ok(whole)
+}
+
+/// As high as it may be; empty without an initrd. Also checks that the kernel fits.
+fn place_initrd(
+    image: &Image,
+    kernel: &Input,
+    initrd: Option<&Input>,
+    memory: u64,
+) -> Result<Range<u64>, Error> {
+    let size = initrd.map_or(0, |initrd| initrd.size);
+    if image.end > layout::HOLE.start {
+        return Err(kernel.refuse("it asks to be loaded above 3 GiB, where there is no RAM"));
+    }
+    let floor = image.end.max(MIB).next_multiple_of(PAGE);
+    let ceiling = image.initrd_limit.min(layout::HOLE.start) / PAGE * PAGE;
+    if let Some(initrd) = initrd.filter(|_| floor + size > ceiling) {
+        let room = ceiling.saturating_sub(floor) / MIB;
+        return Err(initrd.refuse(format!("it is too large; this kernel takes at most {room} MiB")));
+    }
+    if floor + size > memory {
+        let needed = (floor + size).div_ceil(MIB);
+        // Linux unpacks its initrd into at most half of the memory, and needs some for itself.
+        let enough = if image.is_linux { needed + 3 * size.div_ceil(MIB) + 48 } else { needed };
+        let what =
+            if initrd.is_some() { "the kernel and the initrd do" } else { "the kernel does" };
+        return Err(Error::Config(format!(
+            "{what} not fit in {} of memory; give the guest at least {enough} MiB (--memory {enough}M)",
+            Size(memory)
+        )));
+    }
+    let start = if size == 0 { 0 } else { (ceiling.min(memory) - size) / PAGE * PAGE };
+    Ok(start..start + size)
+}

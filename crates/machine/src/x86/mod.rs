@@ -1,0 +1,80 @@
+//! All that is particular to x86.
+
+mod acpi;
+mod board;
+mod boot;
+mod cpuid;
+mod exits;
+mod layout;
+mod registers;
+
+use kvm_ioctls::{Kvm, VcpuFd};
+use tandem_devices::host::Doing;
+use tandem_devices::pci::Windows;
+use vm_memory::GuestMemoryMmap;
+
+pub(crate) use board::{LEGACY_LINES, legacy_routes, refine, wire};
+pub(crate) use cpuid::has_virtualization_extensions;
+pub(crate) use exits::{cannot_run, serve_ports};
+
+use crate::kvm::vm::Vm;
+use crate::{Config, Error, Virtualization};
+
+/// RAM with a kernel in it. Making one needs no KVM.
+pub(crate) struct Guest {
+    pub(crate) ram: GuestMemoryMmap,
+    pub(crate) is_linux: bool,
+    memory: u64,
+    entry: registers::Entry,
+}
+
+impl Guest {
+    pub(crate) fn load(config: &Config) -> Result<Self, Error> {
+        boot::load(config)
+    }
+
+    /// Linux would crawl for minutes before it met an instruction that stops it.
+    pub(crate) fn check_host(&self) -> Result<(), Error> {
+        if self.is_linux && Virtualization::of_this_cpu() == Virtualization::Software {
+            return Err(Error::Kvm(
+                "this host's KVM cannot run Linux: the CPU offers neither VT-x nor AMD-V, so only \
+                 small freestanding guests work. Put scripts/with-kvm before the command to run \
+                 it in an emulated host"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Gives `vm` its interrupt controllers, its tables, and vCPUs that are ready to run.
+    pub(crate) fn prepare(
+        &self,
+        kvm: &Kvm,
+        vm: &Vm,
+        cpus: u32,
+    ) -> Result<(Vec<VcpuFd>, Windows), Error> {
+        let cpuid = cpuid::Template::new(kvm)?;
+        let windows = layout::pci_windows(self.memory, cpuid.address_bits())?;
+        let cpus = u8::try_from(cpus).map_err(|error| Error::Config(error.to_string()))?;
+        acpi::write_tables(&self.ram, cpus, &windows)?;
+        vm.fd.set_tss_address(layout::KVM_TSS).doing("place KVM's task state segment")?;
+        vm.fd.create_irq_chip().doing("create the interrupt controllers")?;
+        let mut vcpus = Vec::new();
+        for id in 0..cpus {
+            let vcpu = vm.fd.create_vcpu(id.into()).doing("create a vCPU")?;
+            vcpu.set_cpuid2(&cpuid.for_vcpu(id, cpus)?).doing("set a vCPU's CPUID")?;
+            registers::set_msrs(&vcpu)?;
+            if id == 0 {
+                registers::enter(&vcpu, &self.ram, self.entry)?;
+            }
+            vcpus.push(vcpu);
+        }
+        Ok((vcpus, windows))
+    }
+}
+
+/// Writes one of the structures that `layout` has made room for.
+fn put(ram: &GuestMemoryMmap, address: u64, bytes: &[u8]) -> Result<(), Error> {
+    use vm_memory::{Bytes, GuestAddress};
+    ram.write_slice(bytes, GuestAddress(address)).map_err(|error| Error::Failed(error.into()))
+}

@@ -1,0 +1,52 @@
+#include "bare.h"
+
+#define APIC_BASE 0x1b
+#define X2APIC_SPURIOUS 0x80f
+#define ACPI_SLEEP_PORT 0x600
+#define ACPI_SLEEP_OFF 0x34
+
+static uint64_t idt[256][2];
+
+void set_handler(unsigned vector, void (*handler)(struct interrupt_frame *))
+{
+	uint64_t at = (uintptr_t)handler;
+	const uint64_t code_selector = 0x08, interrupt_gate = 0x8e;
+
+	idt[vector][0] = (at & 0xffff) | code_selector << 16 | interrupt_gate << 40 | (at >> 16) << 48;
+}
+
+void write_console(const void *bytes, size_t count)
+{
+	__asm__ volatile("rep outsb" : "+S"(bytes), "+c"(count) : "d"(COM1) : "memory");
+}
+
+void print(const char *text)
+{
+	while (*text)
+		out8(COM1, *text++);
+}
+
+void power_off(void)
+{
+	out8(ACPI_SLEEP_PORT, ACPI_SLEEP_OFF);
+	for (;;)
+		__asm__ volatile("cli; hlt");
+}
+
+/* start.S jumps here. */
+_Noreturn void bare_start(const void *boot_info)
+{
+	struct __attribute__((packed)) {
+		uint16_t limit;
+		void *base;
+	} table = { sizeof(idt) - 1, idt };
+
+	__asm__ volatile("lidt %0" : : "m"(table));
+	/* Mask both PICs, and turn on the boot CPU's x2APIC. */
+	out8(0x21, 0xff);
+	out8(0xa1, 0xff);
+	write_msr(APIC_BASE, 0xfee00d00);
+	write_msr(X2APIC_SPURIOUS, 0x1ff);
+	guest_main(boot_info);
+	power_off();
+}

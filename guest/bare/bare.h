@@ -1,0 +1,68 @@
+/*
+ * What a freestanding guest needs. A software KVM interprets kernel mode and
+ * knows no SSE, so keep such a guest's work short and plain.
+ */
+#ifndef BARE_H
+#define BARE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define COM1 0x3f8
+#define X2APIC_EOI 0x80b
+#define MSI_TO_CPU0 0xfee00000u
+
+#define INTERRUPT __attribute__((interrupt))
+struct interrupt_frame;
+
+/* The guest's own. `boot_info` is PVH's start info or Linux's zero page. */
+void guest_main(const void *boot_info);
+
+void set_handler(unsigned vector, void (*handler)(struct interrupt_frame *));
+void write_console(const void *bytes, size_t count);
+void print(const char *text);
+_Noreturn void power_off(void);
+
+#define PORT_ACCESS(suffix, type)                                                        \
+	static inline void out##suffix(uint16_t port, type value)                        \
+	{                                                                                \
+		__asm__ volatile("out %0, %1" : : "a"(value), "d"(port) : "memory");     \
+	}                                                                                \
+	static inline type in##suffix(uint16_t port)                                     \
+	{                                                                                \
+		type value;                                                              \
+		__asm__ volatile("in %1, %0" : "=a"(value) : "d"(port) : "memory");      \
+		return value;                                                            \
+	}
+PORT_ACCESS(8, uint8_t)
+PORT_ACCESS(16, uint16_t)
+PORT_ACCESS(32, uint32_t)
+
+static inline uint32_t read32(uintptr_t address)
+{
+	return *(volatile uint32_t *)address;
+}
+
+static inline void write32(uintptr_t address, uint32_t value)
+{
+	*(volatile uint32_t *)address = value;
+}
+
+static inline void write_msr(uint32_t index, uint64_t value)
+{
+	__asm__ volatile("wrmsr" : : "c"(index), "a"((uint32_t)value), "d"((uint32_t)(value >> 32)) : "memory");
+}
+
+static inline void end_of_interrupt(void)
+{
+	write_msr(X2APIC_EOI, 0);
+}
+
+/* Interrupts are off outside this call, so none slips in between a check and the wait. */
+static inline void wait_for_interrupt(void)
+{
+	__asm__ volatile("sti; hlt; cli" : : : "memory");
+}
+
+#endif

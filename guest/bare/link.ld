@@ -1,0 +1,19 @@
+/* A guest at 1 MiB, with its PVH note in a segment of its own. */
+ENTRY(start64)
+
+PHDRS {
+	code PT_LOAD FLAGS(5);
+	data PT_LOAD FLAGS(6);
+	note PT_NOTE FLAGS(4);
+}
+
+SECTIONS {
+	. = 1M;
+	.text : { *(.text .text.*) } :code
+	.rodata : { *(.rodata .rodata.*) } :code
+	.note : { *(.note.pvh) } :code :note
+	. = ALIGN(4K);
+	.data : { *(.data .data.*) } :data
+	.bss : { *(.bss .bss.* COMMON) } :data
+	/DISCARD/ : { *(.note.* .eh_frame .comment) }
+}

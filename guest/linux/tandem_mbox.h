@@ -1,0 +1,46 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * For clients of Tandem's mailbox controller.
+ *
+ * A message is a pointer to a u32, the message word, in both directions. The
+ * controller has acknowledged a message by the time rx_callback runs.
+ */
+#ifndef TANDEM_MBOX_H
+#define TANDEM_MBOX_H
+
+#include <linux/mailbox_client.h>
+#include <linux/notifier.h>
+
+/*
+ * The channel carries no words: it rings doorbells, and every message reads
+ * as 1. In mode `both` such a channel never leaves the host's kernel.
+ */
+#define TANDEM_MBOX_DOORBELL 1u
+
+/* What a notifier is called with, in interrupt context. */
+enum tandem_mbox_link_event {
+	TANDEM_MBOX_PEER_ATTACHED,
+	/* Messages in flight have ended with -ECONNRESET. */
+	TANDEM_MBOX_PEER_LOST,
+};
+
+/*
+ * Claims a channel of the link'th mailbox, counted in the order of the
+ * --mbox-peer options. Store the result before mbox_bind_client(): a held
+ * message arrives during that call. Fails with -ENODEV, -EINVAL or -EBUSY.
+ */
+struct mbox_chan *tandem_mbox_get_channel(unsigned int link, unsigned int channel,
+					  unsigned int flags);
+
+/* Unbinds the client, if any, and gives the channel back. */
+void tandem_mbox_put_channel(struct mbox_chan *chan);
+
+/* The mailbox's PCI device, for mbox_client.dev. BAR 2 is the shared memory. */
+struct device *tandem_mbox_device(struct mbox_chan *chan);
+
+bool tandem_mbox_peer_attached(struct mbox_chan *chan);
+
+int tandem_mbox_register_notifier(struct mbox_chan *chan, struct notifier_block *nb);
+int tandem_mbox_unregister_notifier(struct mbox_chan *chan, struct notifier_block *nb);
+
+#endif

@@ -1,0 +1,94 @@
+# shellcheck shell=bash
+# What the scripts share: messages, the cache, and Debian's packages.
+
+repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+cache=$(realpath -m "${TANDEM_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/tandem}")
+export repo cache
+
+say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+
+die() {
+    say "$@"
+    exit 125
+}
+
+# Prints a short name for standard input's content.
+digest() { sha256sum | cut -c1-16; }
+
+# Holds the cache's lock called $1 until this shell or subshell ends.
+lock() {
+    mkdir -p "$cache/locks"
+    exec {lock_fd}>"$cache/locks/$1"
+    flock "$lock_fd"
+}
+
+is_debian() { grep -qsx 'ID=debian' /etc/os-release; }
+
+has_usable_kvm() { [[ -r /dev/kvm && -w /dev/kvm ]]; }
+
+has_hardware_kvm() { has_usable_kvm && grep -qwE 'vmx|svm' /proc/cpuinfo; }
+
+apt_get() {
+    local sudo=()
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 "$@" \
+        </dev/null >/dev/null
+}
+
+# Takes PACKAGE:PROOF pairs, where PROOF is a command or a header that the
+# package brings. Installs the missing ones on Debian, and names them elsewhere.
+require() {
+    local pair proof missing=()
+    for pair; do
+        proof=${pair#*:}
+        command -v "$proof" >/dev/null || [[ -e /usr/include/$proof ]] || missing+=("${pair%%:*}")
+    done
+    ((${#missing[@]})) || return 0
+    is_debian || die "install these packages (Debian's names) and try again: ${missing[*]}"
+    say "installing ${missing[*]}"
+    apt_get update || say "apt-get update failed; trying the lists that are here"
+    apt_get install -y --no-install-recommends "${missing[@]}" ||
+        die "cannot install ${missing[*]}; install them as root and try again"
+}
+
+# Prints field $2 of the version of package $1 that apt would install.
+package_field() {
+    { apt-cache show --no-all-versions "$1" 2>/dev/null || true; } | sed -n "s/^$2: //p"
+}
+
+# Unpacks Debian's package $1 into the cache, without installing it, and prints
+# the folder. A package is fetched once: delete the folder to take a newer one.
+unpacked() (
+    local package=$1 folder=$cache/debian/$1
+    lock "debian-$package"
+    if [[ ! -d $folder ]]; then
+        is_debian || die "this step needs Debian's package $package; unpack it into $folder"
+        say "fetching $package"
+        rm -rf "$folder.new" && mkdir -p "$folder.new" && cd "$folder.new" || exit
+        download "$package" || { apt_get update; download "$package"; } ||
+            die "cannot download $package with apt-get"
+        dpkg -x ./*.deb root && mv root "$folder" && rm -r "$folder.new" || exit
+    fi
+    echo "$folder"
+)
+
+# linux-amd64 and linux-cloud-amd64 stand for Debian's current 6.12 images.
+download() {
+    local package=$1 flavour=${1#linux-}
+    if [[ $package == linux-*amd64 ]]; then
+        package=$(package_field "linux-image-6.12-$flavour" Depends)
+        [[ $package ]] || package=$(package_field "linux-image-$flavour" Depends)
+    fi
+    [[ $package ]] && apt-get -qq download "${package%% *}" &>/dev/null
+}
+
+# Prints the path of a statically linked busybox.
+static_busybox() {
+    local found
+    if found=$(command -v busybox) && ! ldd "$found" &>/dev/null; then
+        echo "$found"
+    else
+        is_debian || die "install a statically linked busybox (Debian's name: busybox-static)"
+        found=$(unpacked busybox-static) && find "$found" -type f -path '*/bin/busybox'
+    fi
+}

@@ -1,0 +1,80 @@
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tandem_machine::{Config, Machine};
+
+use crate::{Error, Link, StopToken, Vm};
+
+/// Describes a guest; made by [`Vm::builder`]. Nothing is checked before [`start`](Self::start).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder(pub(crate) Config);
+
+impl Builder {
+    /// An initrd. Linux lays it over its built-in initramfs.
+    pub fn initrd(mut self, path: impl Into<PathBuf>) -> Self {
+        self.0.initrd = Some(path.into());
+        self
+    }
+
+    /// Adds to the kernel's command line, after Tandem's own arguments and earlier calls.
+    pub fn cmdline(mut self, text: impl AsRef<OsStr>) -> Self {
+        if !self.0.cmdline.is_empty() {
+            self.0.cmdline.push(b' ');
+        }
+        self.0.cmdline.extend(text.as_ref().as_bytes());
+        self
+    }
+
+    /// The guest's RAM, from 2 MiB to 512 GiB; 256 MiB by default.
+    pub fn memory_bytes(mut self, size: u64) -> Self {
+        self.0.memory = size;
+        self
+    }
+
+    /// 1 to 64 vCPUs; one by default.
+    pub fn cpus(mut self, count: u32) -> Self {
+        self.0.cpus = count;
+        self
+    }
+
+    /// Adds a mailbox on `link`, in the next PCI slot. A guest has up to 16.
+    pub fn link(mut self, link: Link) -> Self {
+        self.0.links.push(link.0);
+        self
+    }
+
+    /// Runs no guest code until every link has had a peer. [`start`](Self::start) still returns
+    /// at once.
+    pub fn wait_for_peers(mut self, wait: bool) -> Self {
+        self.0.wait_for_peers = wait;
+        self
+    }
+
+    /// Ends the run with [`Outcome::TimedOut`](crate::Outcome::TimedOut) this long after
+    /// [`start`](Self::start) was called. There is none by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.0.timeout = Some(timeout);
+        self
+    }
+
+    /// Lets `token` stop this guest.
+    pub fn stop_token(mut self, token: &StopToken) -> Self {
+        self.0.stop = Some(token.0.clone());
+        self
+    }
+
+    /// Makes the guest wait when 64 KiB of its console output are unread. By default it never
+    /// waits, and the [`Console`](crate::Console) keeps the last 1 MiB.
+    pub fn lossless_console(mut self, lossless: bool) -> Self {
+        self.0.lossless_console = lossless;
+        self
+    }
+
+    /// Loads the kernel, joins the links and starts the guest.
+    pub fn start(&self) -> Result<Vm, Error> {
+        Machine::start(&self.0).map(Vm::new).map_err(Error::from_machine)
+    }
+}

@@ -1,0 +1,44 @@
+//! `tandem doctor`: what this host can run. It changes nothing.
+
+use std::io::{self, Write};
+
+use tandem::{Host, Virtualization};
+
+use crate::status::{self, CommandResult};
+
+pub fn main() -> CommandResult {
+    let (report, status) = report(Host::probe().map_err(|error| error.to_string()));
+    io::stdout().write_all(report.as_bytes())?;
+    Ok(status)
+}
+
+fn report(host: Result<Host, String>) -> (String, u8) {
+    let host = match host {
+        Ok(host) => host,
+        Err(why) => {
+            let advice = "scripts/with-kvm COMMAND runs Tandem in an emulated host, slowly.";
+            return (format!("KVM: none\n  {why}\n  {advice}\n"), status::FAILED);
+        }
+    };
+    let mut text = String::from(match host.virtualization {
+        Virtualization::Software => {
+            "KVM: software KVM\n  \
+             The CPU offers neither VT-x nor AMD-V, so KVM interprets a guest's kernel mode.\n  \
+             Small freestanding guests run, and so does `tandem pingpong`. Linux does not.\n  \
+             For Linux, put scripts/with-kvm before the command, or turn on nested\n  \
+             virtualization if this machine is itself a guest.\n"
+        }
+        _ => {
+            "KVM: hardware KVM\n  The CPU offers VT-x or AMD-V. Linux and freestanding guests run.\n"
+        }
+    });
+    text += "Capabilities:\n";
+    for capability in &host.capabilities {
+        text += &match capability.present {
+            true => format!("  ok       {}\n", capability.name),
+            false => format!("  missing  {}: {}\n", capability.name, capability.remedy),
+        };
+    }
+    let works = host.capabilities.iter().all(|it| it.present || !it.required);
+    (text, if works { status::SUCCESS } else { status::FAILED })
+}

@@ -1,0 +1,187 @@
+//! `tandem pingpong`: round trips between two VMM processes, timed in the guest.
+//!
+//! A guest takes its role from its command line, and reports in lines that begin with
+//! `pingpong:`. docs/cli.md lists them.
+
+mod player;
+mod summary;
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::Duration;
+
+use clap::Args;
+use tandem::{Host, Mode, Virtualization};
+
+use crate::status::{self, CommandResult, Verdict};
+use crate::{signals, stdio, values};
+use player::{News, Player, Role};
+use summary::{Measurement, Summary};
+
+const PROBE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe.elf"));
+
+#[derive(Args)]
+pub struct Options {
+    /// Print one JSON object a line in place of the table
+    #[arg(long)]
+    json: bool,
+    /// Timed round trips in each mode
+    #[arg(long, value_name = "N", default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    iterations: u32,
+    /// The modes to measure
+    #[arg(long, value_name = "M", value_delimiter = ',', default_value = "simple,receive,both")]
+    mode: Vec<Mode>,
+    /// Measure this guest, such as the one from scripts/build-guest, in place of the embedded probe
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// An initrd for that guest
+    #[arg(long, value_name = "FILE", requires = "kernel")]
+    initrd: Option<PathBuf>,
+    /// Give a mode up after this time
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
+    timeout: Duration,
+}
+
+pub fn main(options: &Options) -> CommandResult {
+    let (sender, news) = mpsc::sync_channel(64);
+    let on_signal = sender.clone();
+    signals::watch(move |signal| _ = on_signal.send(News::Signal(signal)))?;
+    let host = if Host::probe()?.virtualization == Virtualization::Software {
+        "software KVM"
+    } else {
+        "KVM"
+    };
+
+    let no_folder =
+        |error| format!("cannot use {}: {error}; set TMPDIR", std::env::temp_dir().display());
+    let folder = tempfile::Builder::new().prefix("tandem-").tempdir().map_err(no_folder)?;
+    std::fs::write(folder.path().join("probe"), PROBE).map_err(no_folder)?;
+    let mut court =
+        Court { options, folder: folder.path(), sender, news, last_lines: VecDeque::new() };
+
+    for (index, &mode) in options.mode.iter().enumerate() {
+        let summary = match court.play(mode) {
+            Ok(measured) => Summary::new(mode.to_string(), host, measured),
+            Err(verdict) => {
+                stdio::say(&verdict.message);
+                return Ok(verdict.status);
+            }
+        };
+        let mut text = if options.json { serde_json::to_string(&summary)? } else { summary.row() };
+        if index == 0 && !options.json {
+            let title = format!(
+                "{} round trips a mode on {host}; exits and wake-ups of both VMMs a round trip",
+                options.iterations
+            );
+            text = format!("{title}\n{}\n{text}", Summary::HEADING);
+        }
+        writeln!(io::stdout(), "{text}")?;
+    }
+    Ok(status::SUCCESS)
+}
+
+struct Court<'a> {
+    options: &'a Options,
+    folder: &'a Path,
+    sender: SyncSender<News>,
+    news: Receiver<News>,
+    /// Of both consoles, to show if a guest fails.
+    last_lines: VecDeque<String>,
+}
+
+impl Court<'_> {
+    fn play(&mut self, mode: Mode) -> Result<Measurement, Verdict> {
+        let mut measured = Measurement::default();
+        let mut players = vec![self.start(Role::Echo, mode)?];
+        let mut is_done = false;
+        while !players.is_empty() {
+            match self.news.recv().map_err(Verdict::failed)? {
+                News::Signal(signal) => return Err(Verdict::signalled(signal)),
+                News::Line(role, line) => {
+                    match (role, line.split_once("pingpong: ").map(|it| it.1)) {
+                        (Role::Echo, Some("ready")) if players.len() == 1 && !is_done => {
+                            players.push(self.start(Role::Ping, mode)?);
+                        }
+                        (Role::Ping, Some("done")) => is_done = true,
+                        (_, Some(report)) => {
+                            self.take(report, &mut measured).map_err(Verdict::failed)?
+                        }
+                        (_, None) => self.note(role, mode, line),
+                    }
+                }
+                News::Ended(role) => {
+                    let Some(player) = players.extract_if(.., |it| it.role == role).next() else {
+                        continue;
+                    };
+                    let report = player.finish().map_err(Verdict::failed)?;
+                    if !is_done {
+                        return Err(self.ended_early(role, &report));
+                    }
+                    measured.mmio_exits += report.mmio_exits;
+                    measured.wakeups += report.event_loop_wakeups;
+                    players.iter().for_each(Player::stop);
+                }
+            }
+        }
+        let (made, wanted) = (measured.samples.len(), self.options.iterations);
+        if made != wanted as usize {
+            return Err(Verdict::failed(format!(
+                "the guest made {made} of {wanted} round trips in {mode}"
+            )));
+        }
+        Ok(measured)
+    }
+
+    fn start(&self, role: Role, mode: Mode) -> Result<Player, Verdict> {
+        let Options { kernel, initrd, iterations, timeout, .. } = self.options;
+        let failed = |error| Verdict::failed(format!("cannot start a VMM process: {error}"));
+        let mut command = Command::new(std::env::current_exe().map_err(failed)?);
+        command.arg("--kernel").arg(kernel.clone().unwrap_or_else(|| self.folder.join("probe")));
+        command.args(initrd.iter().flat_map(|path| [Path::new("--initrd"), path]));
+        let socket = self.folder.join("link").to_string_lossy().replace(',', ",,");
+        command.args(["--mbox-peer", &socket, "--mode", &mode.to_string()]);
+        command.args(["--timeout", &timeout.as_secs_f64().to_string()]);
+        command.args(["--cmdline", &format!("quiet pingpong_iterations={iterations}")]);
+        Player::start(command, role, self.folder, self.sender.clone()).map_err(failed)
+    }
+
+    /// Takes in what follows `pingpong: `.
+    fn take(&self, report: &str, measured: &mut Measurement) -> Result<(), String> {
+        let garbled = || format!("the guest says: {report}");
+        match report.split_once(' ').ok_or_else(garbled)? {
+            ("warm-up", count) => measured.warm_up = count.parse().map_err(|_| garbled())?,
+            ("samples", samples) if measured.samples.len() < self.options.iterations as usize => {
+                for sample in samples.split(' ') {
+                    measured.samples.push(u64::from_str_radix(sample, 16).map_err(|_| garbled())?);
+                }
+            }
+            _ => return Err(garbled()),
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, role: Role, mode: Mode, line: String) {
+        // The Linux module's own figures.
+        if line.starts_with("mbox_pp: ") {
+            let _ = writeln!(io::stderr(), "{line} [{mode}]");
+        }
+        if self.last_lines.len() == 10 {
+            self.last_lines.pop_front();
+        }
+        self.last_lines.push_back(format!("\n  {}| {line}", role.name()));
+    }
+
+    fn ended_early(&self, role: Role, report: &player::Report) -> Verdict {
+        let last_lines: String = self.last_lines.iter().map(String::as_str).collect();
+        let message =
+            format!("the {} side ended early: {}{last_lines}", role.name(), report.message);
+        let is_guests = matches!(report.exit_status, status::CRASHED | status::TIMED_OUT);
+        Verdict {
+            status: if is_guests { report.exit_status } else { status::FAILED },
+            ..Verdict::failed(message)
+        }
+    }
+}

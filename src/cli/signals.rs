@@ -1,0 +1,49 @@
+//! POSIX signals, taken on a thread of their own so that a command can clean up.
+
+use std::io;
+
+use nix::sys::signal::{SigSet, Signal};
+
+use crate::terminal;
+
+/// Those that people and supervisors send to end a process.
+const ENDING: [Signal; 8] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGALRM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGXCPU,
+];
+
+/// Calls `on_end` for each signal that would end the process. Call before any thread exists.
+pub fn watch(on_end: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
+    let mut watched = SigSet::from_iter(ENDING) | Signal::SIGTSTP | Signal::SIGCONT;
+    // nohup works by ignoring the signal.
+    if is_ignored(Signal::SIGHUP) {
+        watched.remove(Signal::SIGHUP);
+    }
+    // With these blocked, a background job gets an error from its terminal and is not stopped.
+    (watched | Signal::SIGTTIN | Signal::SIGTTOU).thread_block()?;
+    crate::stdio::spawn("signals", move || {
+        while let Ok(signal) = watched.wait() {
+            match signal {
+                Signal::SIGTSTP => {
+                    terminal::restore();
+                    let _ = nix::sys::signal::raise(Signal::SIGSTOP);
+                }
+                Signal::SIGCONT => terminal::resume(),
+                _ => on_end(signal),
+            }
+        }
+    })
+}
+
+fn is_ignored(signal: Signal) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal as u32 - 1) & 1 != 0)
+}

@@ -1,0 +1,64 @@
+//! Exit statuses, and the verdict behind one.
+
+use nix::sys::signal::Signal;
+use tandem::{ErrorKind, Outcome};
+
+pub const SUCCESS: u8 = 0;
+pub const CRASHED: u8 = 123;
+pub const TIMED_OUT: u8 = 124;
+pub const FAILED: u8 = 125;
+
+/// A command's exit status, or the reason for [`FAILED`].
+pub type CommandResult<T = u8> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// How a run ended, for people and for programs.
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    /// The `outcome` field of a result file.
+    pub name: &'static str,
+    pub status: u8,
+    pub message: String,
+}
+
+impl Verdict {
+    pub fn failed(message: impl ToString) -> Self {
+        Self { name: "failed", status: FAILED, message: message.to_string() }
+    }
+
+    pub fn signalled(signal: Signal) -> Self {
+        Self { name: "signal", status: 128 + signal as u8, message: format!("ended by {signal}") }
+    }
+
+    /// The escape key counts as Ctrl-C does elsewhere: the guest did not finish.
+    pub fn quit() -> Self {
+        Self {
+            name: "quit",
+            message: "quit from the keyboard".into(),
+            ..Self::signalled(Signal::SIGINT)
+        }
+    }
+}
+
+impl From<Outcome> for Verdict {
+    fn from(outcome: Outcome) -> Self {
+        let (name, status) = match &outcome {
+            Outcome::PoweredOff => ("poweroff", SUCCESS),
+            Outcome::Reset => ("reset", SUCCESS),
+            Outcome::Panicked => ("panic", CRASHED),
+            Outcome::TripleFault => ("triple_fault", CRASHED),
+            Outcome::TimedOut => ("timeout", TIMED_OUT),
+            Outcome::Stopped => ("stopped", FAILED),
+            _ => ("failed", FAILED),
+        };
+        Self { name, status, message: outcome.to_string() }
+    }
+}
+
+impl From<tandem::Error> for Verdict {
+    fn from(error: tandem::Error) -> Self {
+        match error.kind() {
+            ErrorKind::TimedOut => Self { message: error.to_string(), ..Outcome::TimedOut.into() },
+            _ => Self::failed(error),
+        }
+    }
+}

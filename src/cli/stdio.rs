@@ -1,0 +1,113 @@
+//! The standard streams. Any of them may block for ever, so each gets a thread that nobody joins.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::terminal::{self, EscapeKey};
+
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    std::thread::Builder::new().name(format!("tandem-{name}")).spawn(work).map(drop)
+}
+
+/// Tandem's own word, on standard error. Gives up if nobody reads it for a second.
+pub fn say(message: &str) {
+    let line = format!("tandem: {message}\n");
+    let (alive, done) = mpsc::channel::<()>();
+    let copy = line.clone();
+    let spawned = spawn("stderr", move || {
+        let _ = Raw(io::stderr()).write_all(copy.as_bytes());
+        drop(alive);
+    });
+    match spawned {
+        Ok(()) => _ = done.recv_timeout(Duration::from_secs(1)),
+        Err(_) => _ = Raw(io::stderr()).write_all(line.as_bytes()),
+    }
+}
+
+/// A stream with no buffer and no lock, which waits even if its descriptor is non-blocking.
+pub struct Raw<F>(pub F);
+
+impl<F: AsFd> Raw<F> {
+    fn patiently(
+        &self,
+        ready: PollFlags,
+        mut call: impl FnMut(BorrowedFd) -> nix::Result<usize>,
+    ) -> io::Result<usize> {
+        loop {
+            match call(self.0.as_fd()) {
+                Err(Errno::EAGAIN | Errno::EINTR) => {
+                    _ = poll(&mut [PollFd::new(self.0.as_fd(), ready)], PollTimeout::NONE);
+                }
+                result => return Ok(result?),
+            }
+        }
+    }
+}
+
+impl<F: AsFd> Read for Raw<F> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.patiently(PollFlags::POLLIN, |fd| nix::unistd::read(fd, into))
+    }
+}
+
+impl<F: AsFd> Write for Raw<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.patiently(PollFlags::POLLOUT, |fd| nix::unistd::write(fd, bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Copies a console to its end. A UART gives a byte at a time, so a stream of them is gathered.
+pub fn copy_console(mut console: impl Read, mut to: impl Write) -> io::Result<()> {
+    let mut bytes = vec![0; 16 << 10];
+    while let count @ 1.. = console.read(&mut bytes)? {
+        to.write_all(&bytes[..count])?;
+        if count < 1024 {
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    }
+    Ok(())
+}
+
+/// Why the copying of standard input ended.
+#[derive(PartialEq, Eq)]
+pub enum InputEnd {
+    Closed,
+    Quit,
+}
+
+/// Copies standard input to the guest, looking for the escape key if there is one.
+pub fn copy_input(mut to: impl Write, mut escape: Option<EscapeKey>) -> InputEnd {
+    let mut bytes = [0; 4096];
+    loop {
+        let typed = match Raw(io::stdin()).read(&mut bytes) {
+            Ok(count @ 1..) => &bytes[..count],
+            // Nothing tells a running job that `fg` has given it the terminal.
+            Err(_) if terminal::is_in_background() => {
+                while terminal::is_in_background() {
+                    std::thread::sleep(Duration::from_millis(200));
+                }
+                terminal::resume();
+                continue;
+            }
+            Ok(0) | Err(_) => return InputEnd::Closed,
+        };
+        let written = match escape.as_mut().map(|key| key.filter(typed)) {
+            None => to.write_all(typed),
+            Some(Some(passed)) => to.write_all(&passed),
+            Some(None) => return InputEnd::Quit,
+        };
+        // The escape key also ends the wait for output that is stuck.
+        if written.is_err() && escape.is_none() {
+            return InputEnd::Closed;
+        }
+    }
+}

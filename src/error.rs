@@ -1,0 +1,58 @@
+use tandem_machine as machine;
+
+/// What went wrong. Its text says what failed, on what and, where it can, what to do.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The cause of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An option is out of range, or the options do not fit together.
+    Config,
+    /// The kernel or the initrd cannot be read or is of the wrong kind.
+    Image,
+    /// There is no KVM here, or none that can run this guest.
+    Kvm,
+    /// The link is full, or has another size or this side taken.
+    LinkRefused,
+    /// The link's socket cannot be used, or what listens there is no peer.
+    Link,
+    /// The host refused a resource, such as memory or descriptors.
+    Host,
+    /// A deadline passed.
+    TimedOut,
+    /// The [`StopToken`](crate::StopToken) was used before the guest started.
+    Stopped,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub(crate) fn from_machine(error: impl std::borrow::Borrow<machine::Error>) -> Self {
+        let kind = match error.borrow() {
+            machine::Error::Config(_) => ErrorKind::Config,
+            machine::Error::Input { .. } => ErrorKind::Image,
+            machine::Error::Kvm(_) => ErrorKind::Kvm,
+            machine::Error::Link { source: tandem_link::Error::Refused(_), .. } => {
+                ErrorKind::LinkRefused
+            }
+            machine::Error::Link { .. } => ErrorKind::Link,
+            machine::Error::Host(_) | machine::Error::Failed(_) => ErrorKind::Host,
+            machine::Error::TimedOut { .. } => ErrorKind::TimedOut,
+            machine::Error::Stopped => ErrorKind::Stopped,
+        };
+        Self::new(kind, error.borrow())
+    }
+
+    /// The cause, for code to act on.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}

@@ -1,0 +1,55 @@
+use tandem_machine as machine;
+
+use crate::Error;
+
+/// How this host's KVM runs guest code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Virtualization {
+    /// On VT-x or AMD-V, real or emulated. Every guest runs.
+    Hardware,
+    /// By interpreting the guest's kernel mode. Small freestanding guests run; Linux does not.
+    Software,
+}
+
+/// Something that Tandem uses of the host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capability {
+    /// What it is called.
+    pub name: &'static str,
+    /// Whether this host has it.
+    pub present: bool,
+    /// Whether no guest starts without it.
+    pub required: bool,
+    /// What to do where it is missing.
+    pub remedy: &'static str,
+}
+
+/// What this host can run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Host {
+    /// The kind of KVM.
+    pub virtualization: Virtualization,
+    /// All that Tandem looks for, present or not.
+    pub capabilities: Vec<Capability>,
+}
+
+impl Host {
+    /// Tries KVM out. Fails, saying what to do, where there is none that works.
+    pub fn probe() -> Result<Self, Error> {
+        let virtualization = match machine::Virtualization::probe().map_err(Error::from_machine)? {
+            machine::Virtualization::Hardware => Virtualization::Hardware,
+            machine::Virtualization::Software => Virtualization::Software,
+        };
+        let capabilities = machine::capabilities().map_err(Error::from_machine)?.into_iter();
+        let public = |machine::Capability { name, present, required, remedy }| Capability {
+            name,
+            present,
+            required,
+            remedy,
+        };
+        Ok(Self { virtualization, capabilities: capabilities.map(public).collect() })
+    }
+}

@@ -1,0 +1,74 @@
+use std::fmt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use tandem_machine::{Config, Machine};
+
+use crate::{Builder, Console, MailboxStats, Outcome};
+
+/// A guest's counters.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Memory accesses that left the host's kernel for the VMM.
+    pub mmio_exits: u64,
+    /// Port accesses that did; the console's are among them.
+    pub port_exits: u64,
+    /// Times that the VMM's event loop woke up.
+    pub event_loop_wakeups: u64,
+    /// One for each link, in their order.
+    pub mailboxes: Vec<MailboxStats>,
+}
+
+/// A guest that has been started. Dropping it stops the guest and frees everything.
+pub struct Vm {
+    machine: Machine,
+}
+
+impl Vm {
+    /// Begins to describe a guest. `kernel` is a bzImage, or an ELF file with or without a PVH note.
+    pub fn builder(kernel: impl Into<PathBuf>) -> Builder {
+        Builder(Config::new(kernel.into()))
+    }
+
+    pub(crate) fn new(machine: Machine) -> Self {
+        Self { machine }
+    }
+
+    /// The guest's console.
+    pub fn console(&self) -> Console {
+        Console(self.machine.console().clone())
+    }
+
+    /// The counters so far, or the last ones if the guest has ended.
+    pub fn stats(&self) -> Stats {
+        let tandem_machine::Stats { mmio_exits, port_exits, event_loop_wakeups, mailboxes } =
+            self.machine.stats();
+        Stats { mmio_exits, port_exits, event_loop_wakeups, mailboxes }
+    }
+
+    /// Waits until the guest has ended and left its links.
+    pub fn wait(&self) -> Outcome {
+        self.machine.wait(None).map_or(Outcome::Stopped, Outcome::from_machine)
+    }
+
+    /// As [`wait`](Self::wait), but returns `None` if the guest still runs after `timeout`.
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<Outcome> {
+        self.machine.wait(Instant::now().checked_add(timeout)).map(Outcome::from_machine)
+    }
+
+    /// Stops the guest at once and waits for that. A guest that had ended keeps its outcome.
+    pub fn stop(&self) -> Outcome {
+        self.machine.stop();
+        self.wait()
+    }
+}
+
+impl fmt::Debug for Vm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Vm")
+            .field("outcome", &self.wait_timeout(Duration::ZERO))
+            .finish_non_exhaustive()
+    }
+}

@@ -42,3 +42,21 @@ fn report(host: Result<Host, String>) -> (String, u8) {
     let works = host.capabilities.iter().all(|it| it.present || !it.required);
     (text, if works { status::SUCCESS } else { status::FAILED })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_missing_comes_with_a_remedy_and_a_failure() {
+        let (text, status) = report(Err("cannot open /dev/kvm".into()));
+        assert!(text.contains("KVM: none") && text.contains("scripts/with-kvm"), "{text}");
+        assert_eq!(status, status::FAILED);
+
+        let mut host = Host::probe().unwrap();
+        host.capabilities[0].present = false;
+        let (text, status) = report(Ok(host));
+        assert!(text.contains("missing  KVM_CAP_USER_MEMORY: use Linux"), "{text}");
+        assert_eq!(status, status::FAILED);
+    }
+}

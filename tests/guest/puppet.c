@@ -31,6 +31,9 @@ static volatile uint32_t counts[VECTORS];
 /* Where an interrupt on FIRST_VECTOR makes us write a 1, if anywhere. */
 static volatile uint64_t echo_address;
 
+/* Asking the UART after every interrupt would be an exit, and tests count those. */
+static volatile bool has_input;
+
 extern uint64_t gigabyte_table[];
 static uint64_t window_table[512] __attribute__((aligned(4096)));
 
@@ -94,6 +97,7 @@ EACH_VECTOR(DEFINE_HANDLER)
 
 static INTERRUPT void on_serial(struct interrupt_frame *frame)
 {
+	has_input = true;
 	end_of_interrupt();
 }
 
@@ -194,8 +198,9 @@ void guest_main(const void *boot_info)
 		uint64_t answer;
 
 		/* An order is written in one piece, and comes into the FIFO so. */
-		while (!(in8(COM1 + 5) & 1))
-			wait_for_interrupt();
+		for (has_input = false; !(in8(COM1 + 5) & 1); has_input = false)
+			while (!has_input)
+				wait_for_interrupt();
 		__asm__ volatile("rep insb" : "+D"(into), "+c"(size) : "d"(COM1) : "memory");
 		answer = obey(&order, boot_info);
 		write_console(&answer, sizeof(answer));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 use vm_superio::serial::NoEvents;
-use vm_superio::{Serial, Trigger};
+use vm_superio::{Serial, SerialState, Trigger};
 
 use crate::bus::Device;
 use crate::host::{Host, Result};
@@ -17,14 +17,15 @@ const INPUT_BACKLOG: usize = 1 << 20;
 /// Unread output at which a lossless port makes the guest wait.
 const OUTPUT_BACKLOG: usize = 64 << 10;
 const RECEIVE_INTERRUPT: u8 = 1;
+const REQUEST_TO_SEND: u8 = 2;
 
 /// How a port treats its two parties.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SerialOptions {
     /// Make the guest wait for the reader, in place of dropping old output.
     pub lossless: bool,
-    /// Keep input back until the guest turns on the receive interrupt. Linux throws away what
-    /// it finds in the UART before that.
+    /// Keep input back while the guest has the receive interrupt or RTS off. Linux turns both on
+    /// when it has opened the port, and throws away what it finds in the UART before that.
     pub hold_early_input: bool,
 }
 
@@ -111,7 +112,7 @@ impl SerialPort {
         if state.input.is_empty() || uart.fifo_capacity() == 0 {
             return;
         }
-        if self.options.hold_early_input && uart.state().interrupt_enable & RECEIVE_INTERRUPT == 0 {
+        if self.options.hold_early_input && !is_open(&uart.state()) {
             return;
         }
         let count = uart.enqueue_raw_bytes(state.input.as_slices().0).unwrap_or(0);
@@ -121,6 +122,10 @@ impl SerialPort {
             self.has_input_room.notify_all();
         }
     }
+}
+
+fn is_open(uart: &SerialState) -> bool {
+    uart.interrupt_enable & RECEIVE_INTERRUPT != 0 && uart.modem_control & REQUEST_TO_SEND != 0
 }
 
 impl Device for SerialPort {
@@ -161,6 +166,7 @@ mod tests {
 
     const DATA: u64 = 0;
     const INTERRUPT_ENABLE: u64 = 1;
+    const MODEM_CONTROL: u64 = 4;
     const LINE_STATUS: u64 = 5;
 
     fn port(options: SerialOptions) -> SerialPort {
@@ -185,11 +191,12 @@ mod tests {
     }
 
     #[test]
-    fn early_input_waits_for_the_receive_interrupt() {
+    fn early_input_waits_until_the_port_is_open() {
         let port = port(SerialOptions { hold_early_input: true, ..Default::default() });
         port.write_input(b"ls\n");
-        assert_eq!(guest_reads(&port), b"");
         port.write(INTERRUPT_ENABLE, &[RECEIVE_INTERRUPT]).unwrap();
+        assert_eq!(guest_reads(&port), b"");
+        port.write(MODEM_CONTROL, &[REQUEST_TO_SEND]).unwrap();
         assert_eq!(guest_reads(&port), b"ls\n");
     }
 

@@ -1,1 +1,10 @@
+//! Tests with Linux guests. They need a KVM that can boot Linux and the kernels that
+//! `scripts/test` prepares, so a plain `cargo test` lists them as ignored.
 
+mod boot;
+mod console;
+mod driver;
+mod shell;
+mod stock;
+#[path = "../support/mod.rs"]
+mod support;

@@ -1,0 +1,121 @@
+//! The mailbox controller and the ping-pong module, between two Linux guests.
+
+use tandem::Mode;
+
+use crate::shell::{Shell, built};
+use crate::support::process::tandem;
+use crate::support::{MODES, Scratch, assert_has};
+
+const RUN: &str = "echo run >/proc/mbox_pp/control";
+const PARAMETERS: &str = "/sys/module/mbox_pp/parameters";
+
+fn boot(scratch: &Scratch, mode: Mode, more: &[&str]) -> Shell {
+    let link = format!("{},mode={mode}", scratch.path("link"));
+    // The emulated host can be slow, and only one test is about giving up.
+    let cmdline = "mbox_pp.iterations=200 mbox_pp.timeout_ms=100000";
+    Shell::boot(&built("bzImage"), &[&["--mbox-peer", &link, "--cmdline", cmdline], more].concat())
+}
+
+fn pair(scratch: &Scratch, modes: [Mode; 2]) -> [Shell; 2] {
+    modes.map(|mode| boot(scratch, mode, &[])).map(Shell::ready)
+}
+
+/// By CPU, for the interrupt called `name`.
+fn interrupts(shell: &mut Shell, name: &str) -> Vec<u64> {
+    let line = shell.run(&format!("grep {name} /proc/interrupts"));
+    line.split_whitespace().skip(1).map_while(|count| count.parse().ok()).collect()
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn pingpong_measures_the_module_in_each_mode() {
+    let finished = tandem(&["pingpong", "--kernel", &built("bzImage"), "--iterations", "300"]);
+    let table = finished.assert_status(0).text();
+    assert_eq!(finished.stderr.matches("mbox_pp: made 300 iterations, lasted").count(), 3);
+    assert_eq!(finished.stderr.matches("mbox_pp: latency").count(), 3);
+    MODES.iter().for_each(|mode| assert_has(&table, &format!("\n{mode} ")));
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn either_side_runs_on_any_channel_and_each_data_is_acknowledged() {
+    let scratch = Scratch::new();
+    let [mut simple, mut both] = pair(&scratch, [Mode::Simple, Mode::Both]);
+    for shell in [&mut simple, &mut both] {
+        shell.run(&format!("echo 5 >{PARAMETERS}/channel; ! echo 8 >{PARAMETERS}/channel"));
+    }
+    for shell in [&mut simple, &mut both] {
+        shell.run(RUN);
+        let stamps: Vec<u64> = shell.run("cat /proc/mbox_pp/samples").lines().map(|it| it.parse().unwrap()).collect();
+        assert!(stamps.len() == 201 && stamps.is_sorted());
+        let (lasted, log) = (stamps[200] - stamps[0], shell.run("dmesg"));
+        assert_has(&log, &format!("mbox_pp: made 200 iterations, lasted {} usecs", lasted / 1000));
+        assert_has(&log, &format!("mbox_pp: latency {} us ({} ns)", lasted / 200_000, lasted / 200));
+    }
+    assert_eq!([interrupts(&mut both, "tandem-data5"), interrupts(&mut both, "tandem-txdone5")], [[400]; 2]);
+    assert_eq!(simple.run("grep -c tandem /proc/interrupts"), "1");
+    assert_eq!(both.run("grep -c tandem /proc/interrupts"), "17");
+    let mailbox = &both.last("poweroff").result["mailboxes"][0];
+    assert_eq!([&mailbox["signals_sent_by_vmm"], &mailbox["signals_received_by_vmm"]], [0, 0]);
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn the_module_gives_up_on_a_silent_or_dead_peer_and_goes_on_with_the_next() {
+    let scratch = Scratch::new();
+    let mut shell = boot(&scratch, Mode::Receive, &[]).ready();
+    let log = shell.run(&format!("echo 100 >{PARAMETERS}/timeout_ms; ! {RUN} && dmesg"));
+    assert_has(&log, "mbox_pp: gave up after 0 iterations: the peer is silent for 100 ms (none is attached)");
+
+    let mut peer = boot(&scratch, Mode::Both, &[]).ready();
+    shell.run(&format!("echo 100000 >{PARAMETERS}/timeout_ms; {RUN}"));
+    assert_eq!(interrupts(&mut peer, "tandem-data0"), [201], "the one given up, and no answer to its answer");
+    shell.begin(&format!("echo 1000000 >{PARAMETERS}/iterations; ! {RUN} && dmesg"));
+    while interrupts(&mut peer, "tandem-data0")[0] < 210 {}
+    drop(peer);
+    assert_has(&shell.end().0, "iterations: the peer left");
+
+    let _peer = boot(&scratch, Mode::Simple, &[]);
+    shell.run(&format!("echo 50 >{PARAMETERS}/iterations; {RUN}"));
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn interrupts_follow_their_affinity_under_traffic_and_none_is_lost() {
+    for (mode, name) in [(Mode::Simple, "tandem-events"), (Mode::Both, "tandem-data0")] {
+        let scratch = Scratch::new();
+        let [mut pinger, mut mover] = [boot(&scratch, Mode::Both, &[]), boot(&scratch, mode, &["--cpus", "2"])].map(Shell::ready);
+        let irq = mover.run(&format!("grep {name} /proc/interrupts | cut -d: -f1"));
+        mover.run(&format!(
+            "while [ ! -e /stop ]; do for cpus in 1 2; do \
+                echo $cpus 2>/dev/null >/proc/irq/{irq}/smp_affinity; usleep 10000; done; done & true"
+        ));
+        let mut rounds = 0;
+        while rounds < 5 || interrupts(&mut mover, name).iter().any(|&count| count < 100) {
+            pinger.run(RUN);
+            rounds += 1;
+            assert!(rounds < 100, "the interrupt does not move");
+        }
+        assert_eq!(interrupts(&mut pinger, "tandem-data0"), [200 * rounds]);
+    }
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn the_driver_works_after_each_of_100_reloads_and_after_a_rescan() {
+    let scratch = Scratch::new();
+    let [mut one_vector, mut all_vectors] = pair(&scratch, [Mode::Simple, Mode::Both]);
+    let load = "insmod /lib/modules/*/mbox_pp.ko iterations=2 timeout_ms=100000";
+    let reload = format!("rmmod mbox_pp tandem_mbox && insmod /lib/modules/*/tandem_mbox.ko && {load} && {RUN}");
+    let script = format!("dmesg -c >/dev/null; for i in $(seq 100); do {reload} || break; done; dmesg | grep -c 'made 2 '");
+    assert_eq!(one_vector.run(&script), "100");
+    assert_eq!(all_vectors.run(&script.replace("100)", "10)")), "10");
+
+    for shell in [&mut one_vector, &mut all_vectors] {
+        // The module keeps its channel through the removal, and must find it dead.
+        shell.run(&format!("echo 1 >/sys/bus/pci/devices/0000:00:01.0/remove; ! {RUN}"));
+        shell.run(&format!("echo 1 >/sys/bus/pci/rescan; echo 0 >{PARAMETERS}/channel; {RUN}"));
+        assert_has(&shell.run("dmesg"), "BAR 0 [mem 0xc");
+        assert_eq!(shell.run("dmesg | grep -E 'WARNING|BUG'; true"), "");
+    }
+}

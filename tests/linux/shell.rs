@@ -1,0 +1,58 @@
+//! The kernels, and a shell on a guest's console.
+
+use crate::support::process::{Finished, Process};
+
+/// A path that `scripts/test` has put into the variable TANDEM_`name`.
+pub fn prepared(name: &str) -> String {
+    std::env::var(format!("TANDEM_{name}")).unwrap_or_else(|_| panic!("no TANDEM_{name}; run scripts/test"))
+}
+
+/// A file beside our bzImage.
+pub fn built(name: &str) -> String {
+    prepared("GUEST").replace("bzImage", name)
+}
+
+pub struct Shell(pub Process);
+
+impl Shell {
+    pub fn boot(kernel: &str, arguments: &[&str]) -> Self {
+        let mut process = Process::guest(kernel, &[&["--cmdline", "quiet"], arguments].concat());
+        // Typed before the kernel has started. The inner shell neither prompts nor edits lines.
+        process.send("stty -echo; echo RE''ADY; cat | sh\n");
+        Self(process)
+    }
+
+    pub fn ready(mut self) -> Self {
+        self.0.stdout.until("READY");
+        self
+    }
+
+    pub fn start(kernel: &str, arguments: &[&str]) -> Self {
+        Self::boot(kernel, arguments).ready()
+    }
+
+    pub fn begin(&mut self, command: &str) {
+        self.0.send(format!("{{ {command}\n}} 2>&1; echo \"<status $?>\"\n"));
+    }
+
+    /// The output and the status of the command that was begun.
+    #[track_caller]
+    pub fn end(&mut self) -> (String, u8) {
+        let output = self.0.stdout.until("<status ");
+        (output.trim().into(), self.0.stdout.until(">").parse().unwrap())
+    }
+
+    #[track_caller]
+    pub fn run(&mut self, command: &str) -> String {
+        self.begin(command);
+        let (output, status) = self.end();
+        assert_eq!(status, 0, "{command}: {output}");
+        output
+    }
+
+    #[track_caller]
+    pub fn last(mut self, command: &str) -> Finished {
+        self.0.send(format!("{command}\n"));
+        self.0.finish()
+    }
+}

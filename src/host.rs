@@ -1,3 +1,5 @@
+use std::fmt;
+
 use tandem_machine as machine;
 
 use crate::Error;
@@ -6,10 +8,22 @@ use crate::Error;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Virtualization {
-    /// On VT-x or AMD-V, real or emulated. Every guest runs.
+    /// On VT-x or AMD-V. Every guest runs.
     Hardware,
+    /// On QEMU's emulation of AMD-V, as under `scripts/with-kvm`. Every guest runs, slowly.
+    Emulated,
     /// By interpreting the guest's kernel mode. Small freestanding guests run; Linux does not.
     Software,
+}
+
+impl fmt::Display for Virtualization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Hardware => "hardware KVM",
+            Self::Emulated => "emulated host",
+            Self::Software => "software KVM",
+        })
+    }
 }
 
 /// Something that Tandem uses of the host.
@@ -41,6 +55,7 @@ impl Host {
     pub fn probe() -> Result<Self, Error> {
         let virtualization = match machine::Virtualization::probe().map_err(Error::from_machine)? {
             machine::Virtualization::Hardware => Virtualization::Hardware,
+            machine::Virtualization::Emulated => Virtualization::Emulated,
             machine::Virtualization::Software => Virtualization::Software,
         };
         let capabilities = machine::capabilities().map_err(Error::from_machine)?.into_iter();

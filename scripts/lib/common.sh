@@ -92,3 +92,9 @@ static_busybox() {
         found=$(unpacked busybox-static) && find "$found" -type f -path '*/bin/busybox'
     fi
 }
+
+# Debian's own Rust is too old, and rustup is the user's to install.
+require_rust() {
+    command -v cargo >/dev/null || PATH=$HOME/.cargo/bin:$PATH
+    command -v cargo >/dev/null || die "install Rust 1.95 or later (see https://rustup.rs) and try again"
+}

@@ -28,6 +28,10 @@ fn report(host: Result<Host, String>) -> (String, u8) {
              For Linux, put scripts/with-kvm before the command, or turn on nested\n  \
              virtualization if this machine is itself a guest.\n"
         }
+        Virtualization::Emulated => {
+            "KVM: emulated host\n  \
+             To KVM this is hardware, but QEMU emulates the CPU. Every guest runs, slowly.\n"
+        }
         _ => {
             "KVM: hardware KVM\n  The CPU offers VT-x or AMD-V. Linux and freestanding guests run.\n"
         }

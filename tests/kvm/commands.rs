@@ -68,7 +68,9 @@ fn doctor_names_the_kind_of_kvm() {
     let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
     let is_hardware = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
     let text = tandem(&["doctor"]).assert_status(0).text();
-    assert_has(&text, if is_hardware { "hardware KVM" } else { "software KVM" });
+    let kinds: &[&str] =
+        if is_hardware { &["hardware KVM", "emulated host"] } else { &["software KVM"] };
+    assert!(kinds.iter().any(|kind| text.starts_with(&format!("KVM: {kind}"))), "{text}");
     assert_has(&text, "KVM_CAP_IRQFD");
     assert_eq!(text.contains("scripts/with-kvm"), !is_hardware);
 }

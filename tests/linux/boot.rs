@@ -16,19 +16,30 @@ fn initrd(scratch: &Scratch, padding: usize) -> String {
 fn every_format_boots_with_an_initrd_whatever_its_name() {
     let scratch = Scratch::new();
     let initrd = initrd(&scratch, 0);
-    let magics: [(_, &[u8]); 4] =
-        [("GUEST", b"\x02\x21\x4c\x18"), ("GZIP", b"\x1f\x8b"), ("XZ", b"\xfd7zXZ"), ("ZSTD", b"\x28\xb5\x2f\xfd")];
-    let mut kernels = vec![std::fs::read(built("vmlinux")).unwrap(), without_pvh_note(&built("vmlinux"))];
+    let magics: [(_, &[u8]); 4] = [
+        ("GUEST", b"\x02\x21\x4c\x18"),
+        ("GZIP", b"\x1f\x8b"),
+        ("XZ", b"\xfd7zXZ"),
+        ("ZSTD", b"\x28\xb5\x2f\xfd"),
+    ];
+    let mut kernels =
+        vec![std::fs::read(built("vmlinux")).unwrap(), without_pvh_note(&built("vmlinux"))];
     for (name, magic) in magics {
         let image = std::fs::read(prepared(name)).unwrap();
         let payload = u32::from_le_bytes(*image[0x248..].first_chunk().unwrap()) as usize;
-        assert!(image[(usize::from(image[0x1f1]) + 1) * 512 + payload..].starts_with(magic), "{name}");
+        assert!(
+            image[(usize::from(image[0x1f1]) + 1) * 512 + payload..].starts_with(magic),
+            "{name}"
+        );
         kernels.push(image);
     }
     for kernel in kernels {
         let mut shell = Shell::start(&scratch.file("kernel.txt", kernel), &["--initrd", &initrd]);
         assert_eq!(shell.run("cat /hello"), "from the initrd");
-        assert_eq!(shell.run("dmesg | grep -E 'WARNING|BUG|Firmware Bug|ACPI.*(Error|Warning)'; true"), "");
+        assert_eq!(
+            shell.run("dmesg | grep -E 'WARNING|BUG|Firmware Bug|ACPI.*(Error|Warning)'; true"),
+            ""
+        );
         shell.last("poweroff").assert_ended(0, "poweroff");
     }
 }
@@ -39,13 +50,17 @@ fn no_ram_is_lost_around_the_pci_window() {
     let scratch = Scratch::new();
     let initrd = initrd(&scratch, 0);
     for mib in [3072, 3330, 4096, 8192] {
-        let mut shell = Shell::start(&built("bzImage"), &["--memory", &mib.to_string(), "--initrd", &initrd]);
+        let mut shell =
+            Shell::start(&built("bzImage"), &["--memory", &mib.to_string(), "--initrd", &initrd]);
         assert_eq!(shell.run("cat /hello"), "from the initrd");
         let hex = |text| u64::from_str_radix(text, 16).unwrap();
         let ranges = shell.run("grep 'System RAM' /proc/iomem | cut -d' ' -f1");
         let ranges = ranges.lines().map(|line| line.split_once('-').unwrap());
         // All but the first page and the PC's hole below 1 MiB.
-        assert_eq!(ranges.map(|(first, last)| hex(last) + 1 - hex(first)).sum::<u64>(), (mib << 20) - 0x6_1400);
+        assert_eq!(
+            ranges.map(|(first, last)| hex(last) + 1 - hex(first)).sum::<u64>(),
+            (mib << 20) - 0x6_1400
+        );
     }
 }
 
@@ -54,7 +69,8 @@ fn no_ram_is_lost_around_the_pci_window() {
 fn the_size_that_a_refusal_names_does_boot() {
     let scratch = Scratch::new();
     let initrd = initrd(&scratch, 24 << 20);
-    let refused = Process::guest(&built("bzImage"), &["--memory", "32", "--initrd", &initrd]).finish();
+    let refused =
+        Process::guest(&built("bzImage"), &["--memory", "32", "--initrd", &initrd]).finish();
     refused.assert_refused(&["do not fit in 32 MiB"]);
     let size = refused.stderr.split_once("--memory ").unwrap().1.trim_end_matches([')', '\n']);
     let mut shell = Shell::start(&built("bzImage"), &["--memory", size, "--initrd", &initrd]);
@@ -67,7 +83,10 @@ fn quotes_and_inits_arguments_arrive_whole() {
     let added = "quiet a=\"b c\" -- sh -c \"echo got $a; cat /proc/cmdline\"";
     let finished = Process::guest(&built("bzImage"), &["--cmdline", added]).finish();
     finished.assert_ended(0, "poweroff");
-    assert_has(&finished.text(), &format!("got b c\r\nconsole=ttyS0 panic=-1 reboot=panic_warm {added}\r\n"));
+    assert_has(
+        &finished.text(),
+        &format!("got b c\r\nconsole=ttyS0 panic=-1 reboot=panic_warm {added}\r\n"),
+    );
 }
 
 #[test]
@@ -83,8 +102,12 @@ fn the_cpus_are_cores_of_one_package() {
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
 fn a_panic_gives_123_and_a_halt_waits_for_the_host() {
-    Shell::start(&built("bzImage"), &[]).last("echo c >/proc/sysrq-trigger").assert_ended(123, "panic");
-    Process::guest(&built("bzImage"), &["--cmdline", "quiet rdinit=/bin/false"]).finish().assert_ended(123, "panic");
+    Shell::start(&built("bzImage"), &[])
+        .last("echo c >/proc/sysrq-trigger")
+        .assert_ended(123, "panic");
+    Process::guest(&built("bzImage"), &["--cmdline", "quiet rdinit=/bin/false"])
+        .finish()
+        .assert_ended(123, "panic");
 
     let mut halted = Shell::start(&built("bzImage"), &[]);
     halted.begin("halt -f");

@@ -13,14 +13,18 @@ fn commands_typed_while_the_kernel_floods_the_console_all_run() {
         shell.0.send(format!("echo {number} >>/ran\n"));
     }
     shell.run("touch /stop; wait");
-    assert_eq!(shell.run("cat /ran"), (0..100).map(|n| n.to_string()).collect::<Vec<_>>().join("\n"));
+    assert_eq!(
+        shell.run("cat /ran"),
+        (0..100).map(|n| n.to_string()).collect::<Vec<_>>().join("\n")
+    );
 }
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
 fn the_kernel_alone_gives_an_interactive_shell() {
     let mut terminal = Terminal::new();
-    let process = Process::guest_with(&built("bzImage"), &["--cmdline", "quiet"], |it| terminal.attach(it));
+    let process =
+        Process::guest_with(&built("bzImage"), &["--cmdline", "quiet"], |it| terminal.attach(it));
     terminal.screen.until("# ");
     terminal.press("sh -c 'echo $((6 * 7)); exec sleep 1000'\r");
     terminal.screen.until("42");

@@ -46,13 +46,20 @@ fn either_side_runs_on_any_channel_and_each_data_is_acknowledged() {
     }
     for shell in [&mut simple, &mut both] {
         shell.run(RUN);
-        let stamps: Vec<u64> = shell.run("cat /proc/mbox_pp/samples").lines().map(|it| it.parse().unwrap()).collect();
+        let stamps: Vec<u64> =
+            shell.run("cat /proc/mbox_pp/samples").lines().map(|it| it.parse().unwrap()).collect();
         assert!(stamps.len() == 201 && stamps.is_sorted());
         let (lasted, log) = (stamps[200] - stamps[0], shell.run("dmesg"));
         assert_has(&log, &format!("mbox_pp: made 200 iterations, lasted {} usecs", lasted / 1000));
-        assert_has(&log, &format!("mbox_pp: latency {} us ({} ns)", lasted / 200_000, lasted / 200));
+        assert_has(
+            &log,
+            &format!("mbox_pp: latency {} us ({} ns)", lasted / 200_000, lasted / 200),
+        );
     }
-    assert_eq!([interrupts(&mut both, "tandem-data5"), interrupts(&mut both, "tandem-txdone5")], [[400]; 2]);
+    assert_eq!(
+        [interrupts(&mut both, "tandem-data5"), interrupts(&mut both, "tandem-txdone5")],
+        [[400]; 2]
+    );
     assert_eq!(simple.run("grep -c tandem /proc/interrupts"), "1");
     assert_eq!(both.run("grep -c tandem /proc/interrupts"), "17");
     let mailbox = &both.last("poweroff").result["mailboxes"][0];
@@ -65,11 +72,18 @@ fn the_module_gives_up_on_a_silent_or_dead_peer_and_goes_on_with_the_next() {
     let scratch = Scratch::new();
     let mut shell = boot(&scratch, Mode::Receive, &[]).ready();
     let log = shell.run(&format!("echo 100 >{PARAMETERS}/timeout_ms; ! {RUN} && dmesg"));
-    assert_has(&log, "mbox_pp: gave up after 0 iterations: the peer is silent for 100 ms (none is attached)");
+    assert_has(
+        &log,
+        "mbox_pp: gave up after 0 iterations: the peer is silent for 100 ms (none is attached)",
+    );
 
     let mut peer = boot(&scratch, Mode::Both, &[]).ready();
     shell.run(&format!("echo 100000 >{PARAMETERS}/timeout_ms; {RUN}"));
-    assert_eq!(interrupts(&mut peer, "tandem-data0"), [201], "the one given up, and no answer to its answer");
+    assert_eq!(
+        interrupts(&mut peer, "tandem-data0"),
+        [201],
+        "the one given up, and no answer to its answer"
+    );
     shell.begin(&format!("echo 1000000 >{PARAMETERS}/iterations; ! {RUN} && dmesg"));
     while interrupts(&mut peer, "tandem-data0")[0] < 210 {}
     drop(peer);
@@ -84,7 +98,9 @@ fn the_module_gives_up_on_a_silent_or_dead_peer_and_goes_on_with_the_next() {
 fn interrupts_follow_their_affinity_under_traffic_and_none_is_lost() {
     for (mode, name) in [(Mode::Simple, "tandem-events"), (Mode::Both, "tandem-data0")] {
         let scratch = Scratch::new();
-        let [mut pinger, mut mover] = [boot(&scratch, Mode::Both, &[]), boot(&scratch, mode, &["--cpus", "2"])].map(Shell::ready);
+        let [mut pinger, mut mover] =
+            [boot(&scratch, Mode::Both, &[]), boot(&scratch, mode, &["--cpus", "2"])]
+                .map(Shell::ready);
         let irq = mover.run(&format!("grep {name} /proc/interrupts | cut -d: -f1"));
         mover.run(&format!(
             "while [ ! -e /stop ]; do for cpus in 1 2; do \
@@ -106,8 +122,12 @@ fn the_driver_works_after_each_of_100_reloads_and_after_a_rescan() {
     let scratch = Scratch::new();
     let [mut one_vector, mut all_vectors] = pair(&scratch, [Mode::Simple, Mode::Both]);
     let load = "insmod /lib/modules/*/mbox_pp.ko iterations=2 timeout_ms=100000";
-    let reload = format!("rmmod mbox_pp tandem_mbox && insmod /lib/modules/*/tandem_mbox.ko && {load} && {RUN}");
-    let script = format!("dmesg -c >/dev/null; for i in $(seq 100); do {reload} || break; done; dmesg | grep -c 'made 2 '");
+    let reload = format!(
+        "rmmod mbox_pp tandem_mbox && insmod /lib/modules/*/tandem_mbox.ko && {load} && {RUN}"
+    );
+    let script = format!(
+        "dmesg -c >/dev/null; for i in $(seq 100); do {reload} || break; done; dmesg | grep -c 'made 2 '"
+    );
     assert_eq!(one_vector.run(&script), "100");
     assert_eq!(all_vectors.run(&script.replace("100)", "10)")), "10");
 

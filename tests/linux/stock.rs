@@ -13,7 +13,8 @@ fn it_lists_the_device_and_powers_off() {
     let scratch = Scratch::new();
     let mut shell = boot(&["--mbox-peer", &scratch.path("link"), "--shm", "1G"]);
     assert_has(&shell.run("uname -r"), "cloud");
-    let ids = "cd /sys/bus/pci/devices/0000:00:01.0; echo $(cat vendor device subsystem_device class)";
+    let ids =
+        "cd /sys/bus/pci/devices/0000:00:01.0; echo $(cat vendor device subsystem_device class)";
     assert_eq!(shell.run(ids), "0x1af4 0x1111 0x1100 0x078000");
     assert_has(&shell.run("cat resource"), "0x0000000100000000 0x000000013fffffff");
     shell.last("poweroff").assert_ended(0, "poweroff");

@@ -13,7 +13,7 @@ use tandem::Mode;
 pub const MODES: [Mode; 3] = [Mode::Simple, Mode::Receive, Mode::Both];
 
 /// Far longer than anything takes, even in the emulated host: it only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// For a state that gives no event to wait on.
 #[track_caller]

@@ -137,9 +137,11 @@ fn join_impostor(bytes: &[u8], fds: impl FnOnce(&UnixListener) -> Vec<OwnedFd>) 
         let joiner = scope.spawn(|| refusal(&path));
         let (stream, _) = listener.accept().unwrap();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(200))];
-        let (mut control, fds) = (SendAncillaryBuffer::new(&mut space), Vec::from_iter(fds.iter().map(AsFd::as_fd)));
+        let (mut control, fds) =
+            (SendAncillaryBuffer::new(&mut space), Vec::from_iter(fds.iter().map(AsFd::as_fd)));
         control.push(SendAncillaryMessage::ScmRights(&fds));
-        rustix::net::sendmsg(&stream, &[IoSlice::new(bytes)], &mut control, SendFlags::empty()).unwrap();
+        rustix::net::sendmsg(&stream, &[IoSlice::new(bytes)], &mut control, SendFlags::empty())
+            .unwrap();
         joiner.join().unwrap()
     })
 }
@@ -169,7 +171,11 @@ fn an_impostor_is_refused_by_name() {
     ];
     for (spoil, named) in spoilers {
         let said = join_impostor(&[*GREETING, *WELCOME_4K].concat(), |listener| {
-            let mut fds = vec![listener.try_clone().unwrap().into(), memfd(4096, SEALED), memfd(4096, SEALED)];
+            let mut fds = vec![
+                listener.try_clone().unwrap().into(),
+                memfd(4096, SEALED),
+                memfd(4096, SEALED),
+            ];
             fds.extend((0..32).map(|_| eventfd()));
             spoil(&mut fds);
             fds
@@ -198,7 +204,10 @@ fn a_local_link_has_the_same_rules() {
     let link = LocalLink::default();
     let first = link.join(Request { side: Some(Side::One), shm_size: Some(4096) }).unwrap();
     let wrong_size = link.join(Request { side: None, shm_size: Some(8192) });
-    assert!(matches!(wrong_size, Err(Error::Refused(Refusal::SizeDiffers { link: 4096, asked: 8192 }))));
+    assert!(matches!(
+        wrong_size,
+        Err(Error::Refused(Refusal::SizeDiffers { link: 4096, asked: 8192 }))
+    ));
     for attachments in 1..=2 {
         let second = link.join(Request::default()).unwrap();
         assert_linked([&first, &second]);

@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 use clap::Args;
-use tandem::{Host, Mode, Virtualization};
+use tandem::{Host, Mode};
 
 use crate::status::{self, CommandResult, Verdict};
 use crate::{signals, stdio, values};
@@ -49,11 +49,7 @@ pub fn main(options: &Options) -> CommandResult {
     let (sender, news) = mpsc::sync_channel(64);
     let on_signal = sender.clone();
     signals::watch(move |signal| _ = on_signal.send(News::Signal(signal)))?;
-    let host = if Host::probe()?.virtualization == Virtualization::Software {
-        "software KVM"
-    } else {
-        "KVM"
-    };
+    let host = Host::probe()?.virtualization.to_string();
 
     let no_folder =
         |error| format!("cannot use {}: {error}; set TMPDIR", std::env::temp_dir().display());
@@ -64,7 +60,7 @@ pub fn main(options: &Options) -> CommandResult {
 
     for (index, &mode) in options.mode.iter().enumerate() {
         let summary = match court.play(mode) {
-            Ok(measured) => Summary::new(mode.to_string(), host, measured),
+            Ok(measured) => Summary::new(mode.to_string(), host.clone(), measured),
             Err(verdict) => {
                 stdio::say(&verdict.message);
                 return Ok(verdict.status);
@@ -73,7 +69,7 @@ pub fn main(options: &Options) -> CommandResult {
         let mut text = if options.json { serde_json::to_string(&summary)? } else { summary.row() };
         if index == 0 && !options.json {
             let title = format!(
-                "{} round trips a mode on {host}; exits and wake-ups of both VMMs a round trip",
+                "{} round trips a mode ({host}); exits and wake-ups of both VMMs a round trip",
                 options.iterations
             );
             text = format!("{title}\n{}\n{text}", Summary::HEADING);

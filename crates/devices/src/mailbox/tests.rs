@@ -69,8 +69,11 @@ fn ioeventfds_move_to_the_new_eventfds_when_the_peer_leaves() {
 fn random_accesses_never_panic_and_decoding_off_undoes_all() {
     for (seed, mode) in (0..).zip([Mode::Simple, Mode::Receive, Mode::Both]) {
         let (rig, bus) = (Rig::new(mode), Arc::new(Bus::default()));
-        let windows =
-            Windows { ports: 0x1000..0x1_0000, memory32: 3 << 30..4 << 30, memory64: 4 << 30..1 << 40 };
+        let windows = Windows {
+            ports: 0x1000..0x1_0000,
+            memory32: 3 << 30..4 << 30,
+            memory64: 4 << 30..1 << 40,
+        };
         let root = Root::new(&bus, windows, vec![rig.mailbox.clone()]).unwrap();
         root.settle().unwrap();
         let configure = |offset: u32, value: u32| {
@@ -89,7 +92,10 @@ fn random_accesses_never_panic_and_decoding_off_undoes_all() {
                 2 => root.write(offset % 8, data).unwrap(),
                 3 => bus.write(Space::Memory, (3 << 30) + random.u64(..0x4000), data).unwrap(),
                 // Mostly to a few pages, so that the BARs collide.
-                _ => configure(random.u32(..0x50), random.u32(..) & 0x3fff | random.choice([0, 2 << 30, 3 << 30]).unwrap()),
+                _ => configure(
+                    random.u32(..0x50),
+                    random.u32(..) & 0x3fff | random.choice([0, 2 << 30, 3 << 30]).unwrap(),
+                ),
             }
         }
         configure(4, 0);

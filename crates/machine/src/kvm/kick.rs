@@ -4,8 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::libc;
+use nix::sys::time::TimeSpec;
 use tandem_devices::host::{Doing, Result};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
 
@@ -39,4 +42,36 @@ pub(super) fn allow_on_this_thread() -> Result {
 pub(super) fn kick(thread: &JoinHandle<()>) {
     // This fails only for a thread that has ended.
     let _ = thread.kill(number());
+}
+
+/// Kicks the thread that starts it, again and again until it is dropped.
+pub(super) struct Ticker(libc::timer_t);
+
+impl Ticker {
+    // nix's timers cannot name a real-time signal.
+    pub(super) fn start(period: Duration) -> Result<Self> {
+        let action = "start a timer";
+        // SAFETY: zeroes are a valid sigevent.
+        let mut event: libc::sigevent = unsafe { std::mem::zeroed() };
+        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_THREAD_ID, number());
+        event.sigev_notify_thread_id = nix::unistd::gettid().as_raw();
+        let mut id = std::ptr::null_mut();
+        // SAFETY: both pointers are to live values of the right types.
+        Errno::result(unsafe { libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut id) })
+            .doing(action)?;
+        let ticker = Self(id);
+        let period = *TimeSpec::from(period).as_ref();
+        let times = libc::itimerspec { it_interval: period, it_value: period };
+        // SAFETY: the timer exists, and the old times are not asked for.
+        Errno::result(unsafe { libc::timer_settime(id, 0, &times, std::ptr::null_mut()) })
+            .doing(action)?;
+        Ok(ticker)
+    }
+}
+
+impl Drop for Ticker {
+    fn drop(&mut self) {
+        // SAFETY: the timer exists until now.
+        unsafe { libc::timer_delete(self.0) };
+    }
 }

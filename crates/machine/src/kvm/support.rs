@@ -9,8 +9,10 @@ use crate::{Error, x86};
 /// How KVM runs guest code here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Virtualization {
-    /// On VT-x or AMD-V, real or emulated.
+    /// On VT-x or AMD-V.
     Hardware,
+    /// On QEMU's emulation of AMD-V.
+    Emulated,
     /// By interpreting the guest's kernel mode, which Linux does not survive.
     Software,
 }
@@ -24,7 +26,11 @@ impl Virtualization {
     }
 
     pub(crate) fn of_this_cpu() -> Self {
-        if x86::has_virtualization_extensions() { Self::Hardware } else { Self::Software }
+        match x86::has_virtualization_extensions() {
+            true if x86::halt_guard::is_emulated() => Self::Emulated,
+            true => Self::Hardware,
+            false => Self::Software,
+        }
     }
 }
 

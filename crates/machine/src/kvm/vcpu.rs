@@ -11,6 +11,7 @@ use tandem_devices::host::{Doing, Result};
 
 use super::kick;
 use crate::run::{Counters, Run};
+use crate::x86::halt_guard;
 use crate::{Ending, x86};
 
 /// Each with a channel that closes when the thread is done.
@@ -47,9 +48,15 @@ impl VcpuThreads {
 
 fn run_vcpu(vcpu: &mut VcpuFd, bus: &Bus, run: &Run) -> Result {
     kick::allow_on_this_thread()?;
+    let guard = halt_guard::period().map(kick::Ticker::start).transpose()?;
     while !run.is_over() {
         let exit = match vcpu.run() {
-            Err(error) if matches!(error.errno(), EINTR | EAGAIN) => continue,
+            Err(error) if matches!(error.errno(), EINTR | EAGAIN) => {
+                if guard.is_some() {
+                    halt_guard::wake(vcpu)?;
+                }
+                continue;
+            }
             exit => exit.doing("run a vCPU")?,
         };
         match handle(exit, bus, &run.counters)? {

@@ -40,7 +40,7 @@ pub(crate) fn cannot_run(vcpu: &VcpuFd, why: &str) -> Error {
             "This host's KVM interprets the guest's kernel mode and lacks many instructions; put \
              scripts/with-kvm before the command to run it in an emulated host"
         }
-        Virtualization::Hardware => {
+        Virtualization::Hardware | Virtualization::Emulated => {
             "The guest may have jumped out of its memory, or used an unusual instruction on a \
              device; TANDEM_EMULATE=1 scripts/with-kvm runs it on another KVM"
         }

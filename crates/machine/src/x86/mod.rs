@@ -5,6 +5,7 @@ mod board;
 mod boot;
 mod cpuid;
 mod exits;
+pub(crate) mod halt_guard;
 mod layout;
 mod registers;
 

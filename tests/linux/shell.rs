@@ -19,7 +19,7 @@ impl Shell {
     pub fn boot(kernel: &str, arguments: &[&str]) -> Self {
         let mut process = Process::guest(kernel, &[&["--cmdline", "quiet"], arguments].concat());
         // Typed before the kernel has started. The inner shell neither prompts nor edits lines.
-        process.send("stty -echo; echo RE''ADY; cat | sh\n");
+        process.send("stty -echo; echo RE''ADY; exec sh /dev/tty\n");
         Self(process)
     }
 

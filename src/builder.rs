@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tandem_machine::{Config, Machine};
 
-use crate::{Error, Link, StopToken, Vm};
+use crate::{Error, Link, Share, StopToken, Trace, Vm};
 
 /// Describes a guest; made by [`Vm::builder`]. Nothing is checked before [`start`](Self::start).
 #[derive(Clone, Debug)]
@@ -43,6 +43,26 @@ impl Builder {
     /// Adds a mailbox on `link`, in the next PCI slot. A guest has up to 16.
     pub fn link(mut self, link: Link) -> Self {
         self.0.links.push(link.0);
+        self
+    }
+
+    /// Mounts a host folder in a Linux guest. A guest has up to 8 shares.
+    pub fn share(mut self, share: Share) -> Self {
+        self.0.shares.push(share.0);
+        self
+    }
+
+    /// Whether a Linux guest gets the agent behind [`Vm::run`]; it does by default. The agent's
+    /// channel adds a virtio console and a second serial port to the machine.
+    pub fn agent(mut self, agent: bool) -> Self {
+        self.0.agent = agent;
+        self
+    }
+
+    /// Records this guest's mailbox events. They then pass through the VMM in every mode, which
+    /// the guest can tell only by their speed.
+    pub fn trace(mut self, trace: &Trace) -> Self {
+        self.0.trace = Some(trace.file.clone());
         self
     }
 

@@ -1,7 +1,10 @@
 use tandem_machine as machine;
 
 /// What went wrong. Its text says what failed, on what and, where it can, what to do.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+///
+/// After a failed wait, further lines show the end of the console. `Debug` prints the same text, so
+/// that a test which fails with `?` or `unwrap` is readable.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
@@ -26,6 +29,14 @@ pub enum ErrorKind {
     Host,
     /// A deadline passed.
     TimedOut,
+    /// The guest ended first; [`Vm::wait`](crate::Vm::wait) says how.
+    Ended,
+    /// The guest's agent cannot serve: a share did not mount, or its channel was garbled.
+    Agent,
+    /// A trace or a command's output could not be written.
+    Output,
+    /// The reader of a command's output has gone: its writer failed with `BrokenPipe`.
+    OutputClosed,
     /// The [`StopToken`](crate::StopToken) was used before the guest started.
     Stopped,
 }
@@ -51,8 +62,23 @@ impl Error {
         Self::new(kind, error.borrow())
     }
 
+    pub(crate) fn no_eventfd(error: std::io::Error) -> Self {
+        Self::new(ErrorKind::Host, format!("cannot create an eventfd: {error}"))
+    }
+
+    /// Says which guest of a pair it is about.
+    pub(crate) fn about(self, guest: &str) -> Self {
+        Self::new(self.kind, format!("guest {guest}: {}", self.message))
+    }
+
     /// The cause, for code to act on.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+}
+
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}: {}", self.kind, self.message)
     }
 }

@@ -1,39 +1,65 @@
 //! Tandem boots guests directly on KVM and links them through a PCI mailbox with MSI-X
-//! interrupts and shared memory.
+//! interrupts and shared memory, so that a test of two machines reads like a unit test.
 //!
 //! ```no_run
-//! use std::time::Duration;
-//! use tandem::{Link, Mode, Vm};
-//!
-//! let link = Link::socket("mbox.sock").mode(Mode::Both);
-//! let vm = Vm::builder("bzImage").link(link).timeout(Duration::from_secs(60)).start()?;
-//! std::io::copy(&mut vm.console(), &mut std::io::stdout())?;
-//! println!("{}", vm.wait());
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+#![doc = include_str!("../examples/linux_pair.rs")]
 //! ```
 //!
-//! The library never exits the process, prints, or touches the terminal.
+//! | To | Use |
+//! |---|---|
+//! | start a guest | [`Vm::builder`] |
+//! | start two that are linked | [`Pair`] |
+//! | run commands in one | [`Vm::run`], [`Share`] |
+//! | talk to its console | [`Vm::wait_for`], [`Vm::type_text`] |
+//! | be its peer | [`HostPeer`] |
+//! | link across processes | [`Link::socket`] |
+//! | see what happened | [`Outcome`], [`Vm::stats`], [`Vm::mailboxes`], [`Trace`] |
+//!
+//! Every wait takes a timeout; `Duration::MAX` is none. The library never exits the process,
+//! prints, or touches the terminal.
 //!
 //! # The one signal
 //!
 //! Tandem sends `SIGRTMIN + 7` to its own vCPU threads to get them out of the guest. If the
 //! program has no handler for that signal, starting a guest installs one that does nothing.
 
+mod agent;
 mod builder;
+mod command;
 mod console;
 mod error;
+mod event;
 mod host;
 mod link;
+mod monitor;
 mod outcome;
+mod pair;
+mod peer;
+mod share;
 mod stop;
+mod trace;
 mod vm;
+
+use std::time::{Duration, Instant};
 
 pub use builder::Builder;
 pub use console::Console;
 pub use error::{Error, ErrorKind};
+pub use event::{CHANNELS, Event};
 pub use host::{Capability, Host, Virtualization};
 pub use link::{Link, Side};
 pub use outcome::Outcome;
+pub use pair::{Pair, PairBuilder};
+pub use peer::{Activity, HostPeer};
+pub use share::Share;
 pub use stop::StopToken;
-pub use tandem_devices::mailbox::{MailboxStats, Mode};
-pub use vm::{Stats, Vm};
+pub use tandem_devices::mailbox::{
+    MailboxRegisters, MailboxState, MailboxStats, Mode, VectorState,
+};
+pub use trace::Trace;
+pub use vm::{State, Stats, Vm};
+
+/// `None` for a timeout too long to matter.
+fn deadline_after(timeout: Duration) -> Option<Instant> {
+    Instant::now().checked_add(timeout)
+}

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use tandem_link::Signal;
 
-use crate::{Error, ErrorKind};
+use crate::Error;
 
 /// Stops guests from any thread, even while they are still starting.
 ///
@@ -14,9 +14,7 @@ pub struct StopToken(pub(crate) Arc<Signal>);
 impl StopToken {
     /// A token that has not been used. Fails if the process is out of descriptors.
     pub fn new() -> Result<Self, Error> {
-        let failed =
-            |error| Error::new(ErrorKind::Host, format!("cannot create an eventfd: {error}"));
-        Signal::new().map(|signal| Self(Arc::new(signal))).map_err(failed)
+        Signal::new().map(|signal| Self(Arc::new(signal))).map_err(Error::no_eventfd)
     }
 
     /// Stops every guest that has this token, now or later. Does not wait.

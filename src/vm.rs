@@ -1,11 +1,13 @@
 use std::fmt;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use tandem_machine::{Config, Machine};
 
-use crate::{Builder, Console, MailboxStats, Outcome};
+use crate::agent::Agent;
+use crate::{Builder, MailboxStats, Outcome, deadline_after};
 
 /// A guest's counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -21,9 +23,25 @@ pub struct Stats {
     pub mailboxes: Vec<MailboxStats>,
 }
 
-/// A guest that has been started. Dropping it stops the guest and frees everything.
+/// What a guest is doing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// It has not started, because of [`Builder::wait_for_peers`].
+    WaitingForPeers,
+    /// It runs, or sleeps until its next interrupt.
+    Running,
+    /// [`Vm::pause`] holds it.
+    Paused,
+    /// It has ended.
+    Ended(Outcome),
+}
+
+/// A guest that has been started. Threads may share it. Dropping it stops the guest and frees
+/// everything.
 pub struct Vm {
-    machine: Machine,
+    pub(crate) machine: Machine,
+    pub(crate) agent: Option<Mutex<Agent>>,
 }
 
 impl Vm {
@@ -33,12 +51,28 @@ impl Vm {
     }
 
     pub(crate) fn new(machine: Machine) -> Self {
-        Self { machine }
+        Self { agent: machine.agent().cloned().map(Agent::new).map(Mutex::new), machine }
     }
 
-    /// The guest's console.
-    pub fn console(&self) -> Console {
-        Console(self.machine.console().clone())
+    /// What the guest is doing now.
+    pub fn state(&self) -> State {
+        match self.wait_timeout(Duration::ZERO) {
+            Some(outcome) => State::Ended(outcome),
+            None if self.machine.is_paused() => State::Paused,
+            None if self.machine.awaits_peers() => State::WaitingForPeers,
+            None => State::Running,
+        }
+    }
+
+    /// When this returns, no guest code runs. Interrupts wait; the guest's clocks and the
+    /// [timeout](Builder::timeout) go on.
+    pub fn pause(&self) {
+        self.machine.set_paused(true);
+    }
+
+    /// Ends a pause.
+    pub fn resume(&self) {
+        self.machine.set_paused(false);
     }
 
     /// The counters so far, or the last ones if the guest has ended.
@@ -55,7 +89,7 @@ impl Vm {
 
     /// As [`wait`](Self::wait), but returns `None` if the guest still runs after `timeout`.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Outcome> {
-        self.machine.wait(Instant::now().checked_add(timeout)).map(Outcome::from_machine)
+        self.machine.wait(deadline_after(timeout)).map(Outcome::from_machine)
     }
 
     /// Stops the guest at once and waits for that. A guest that had ended keeps its outcome.
@@ -67,8 +101,6 @@ impl Vm {
 
 impl fmt::Debug for Vm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Vm")
-            .field("outcome", &self.wait_timeout(Duration::ZERO))
-            .finish_non_exhaustive()
+        f.debug_struct("Vm").field("state", &self.state()).finish_non_exhaustive()
     }
 }

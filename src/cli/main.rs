@@ -1,27 +1,54 @@
 //! The `tandem` command: a thin client of the library.
 
+mod ctl;
 mod doctor;
+mod exec;
 mod guest_options;
+mod pair;
+mod peer;
 mod pingpong;
+mod report_file;
 mod run;
 mod signals;
 mod status;
 mod stdio;
+mod supervision;
 mod terminal;
 mod values;
 
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 const EXAMPLES: &str = "\
 Examples:
-  tandem pingpong                                  measure this host's round trips
-  tandem --kernel bzImage                          a shell in a guest; Ctrl-A x quits
-  tandem --kernel bzImage --mbox-peer mbox.sock    in two terminals: two linked guests
+  A shell in a guest; Ctrl-A x quits:
+    tandem --kernel bzImage
+  In two terminals, two linked guests:
+    tandem --kernel bzImage --mbox-peer mbox.sock
+  Test a module that was built in this folder:
+    tandem --kernel bzImage --share . --exec 'insmod my.ko && ./test.sh' --timeout 2m
 
-Exit status: 0 power-off or reset, 2 wrong usage, 123 the guest crashed, 124 timeout,
-125 Tandem or the host failed, 128+n ended by signal n.";
+Exit status: 0 power-off or reset, the command's with --exec, 2 wrong usage, 123 the guest
+crashed, 124 timeout, 125 Tandem or the host failed, 128+n ended by signal n.";
+
+const PAIR_EXAMPLES: &str = "\
+Examples:
+  tandem pair --kernel bzImage --a-exec 'echo run > /proc/mbox_pp/control'
+  tandem pair --kernel bzImage --share . --a-exec ./server --b-exec ./client --junit report.xml";
+
+const PEER_EXAMPLES: &str = "\
+Examples:
+  tandem peer mbox.sock echo
+  tandem peer mbox.sock send 3 0xcafe --reply --timeout 10
+  tandem peer mbox.sock watch --ack";
+
+const CTL_EXAMPLES: &str = "\
+Examples:
+  tandem ctl ctl.sock vectors
+  tandem ctl ctl.sock inject 3 --word 0xcafe
+  echo '{\"command\": \"pause\"}' | tandem ctl ctl.sock";
 
 /// Boots guests on KVM and links them through a PCI mailbox
 #[derive(Parser)]
@@ -39,19 +66,56 @@ struct Cli {
 enum Command {
     /// Measure round trips between two VMM processes, in each mode
     Pingpong(pingpong::Options),
+    /// Run two linked guests, and fail if either fails
+    #[command(after_help = PAIR_EXAMPLES)]
+    Pair(Box<pair::Options>),
+    /// Be the other end of a link, from the host
+    #[command(after_help = PEER_EXAMPLES)]
+    Peer(peer::Options),
+    /// Inspect or poke a guest that runs with --control
+    #[command(after_help = CTL_EXAMPLES)]
+    Ctl(ctl::Options),
     /// Say what this host can run
     Doctor,
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page of tandem, or of one of its commands
+    Man {
+        #[arg(value_parser = ["pingpong", "pair", "peer", "ctl"])]
+        command: Option<String>,
+    },
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let result = match cli.command {
-        None => run::main(cli.run),
+        None => run::main(&cli.run),
         Some(Command::Pingpong(options)) => pingpong::main(&options),
+        Some(Command::Pair(options)) => pair::main(&options),
+        Some(Command::Peer(options)) => peer::main(&options),
+        Some(Command::Ctl(options)) => ctl::main(&options),
         Some(Command::Doctor) => doctor::main(),
+        Some(Command::Completions { shell }) => print_completions(shell),
+        Some(Command::Man { command }) => print_man_page(command.as_deref()),
     };
     ExitCode::from(result.unwrap_or_else(|failure| {
         stdio::say(&failure.to_string());
         status::FAILED
     }))
+}
+
+fn print_completions(shell: clap_complete::Shell) -> status::CommandResult {
+    // The generator panics if its writer fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "tandem", &mut script);
+    Ok(std::io::stdout().write_all(&script).map(|()| status::SUCCESS)?)
+}
+
+fn print_man_page(name: Option<&str>) -> status::CommandResult {
+    let mut tandem = Cli::command();
+    tandem.build();
+    let command = name.and_then(|name| tandem.find_subcommand(name)).unwrap_or(&tandem);
+    Ok(clap_mangen::Man::new(command.clone())
+        .render(&mut std::io::stdout())
+        .map(|()| status::SUCCESS)?)
 }

@@ -29,6 +29,33 @@ impl Verdict {
         Self { name: "signal", status: 128 + signal as u8, message: format!("ended by {signal}") }
     }
 
+    /// At a request on the control socket, which counts as SIGTERM does.
+    pub fn stopped() -> Self {
+        Self {
+            name: "stopped",
+            message: "stopped through the control socket".into(),
+            ..Self::signalled(Signal::SIGTERM)
+        }
+    }
+
+    /// For output that could not be passed on.
+    pub fn unwritten(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::BrokenPipe => Self::signalled(Signal::SIGPIPE),
+            _ => Self::failed(format!("cannot write the guest's output: {error}")),
+        }
+    }
+
+    /// A command has said for itself why it failed.
+    pub fn needs_words(&self) -> bool {
+        self.status != SUCCESS && self.name != "exited"
+    }
+
+    /// Whether the guest's console may hold the reason.
+    pub fn shows_console(&self) -> bool {
+        self.needs_words() && matches!(self.status, CRASHED | TIMED_OUT | FAILED)
+    }
+
     /// The escape key counts as Ctrl-C does elsewhere: the guest did not finish.
     pub fn quit() -> Self {
         Self {

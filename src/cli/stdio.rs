@@ -8,24 +8,30 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use crate::status::Verdict;
+use crate::supervision::Reporter;
 use crate::terminal::{self, EscapeKey};
 
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     std::thread::Builder::new().name(format!("tandem-{name}")).spawn(work).map(drop)
 }
 
-/// Tandem's own word, on standard error. Gives up if nobody reads it for a second.
+/// Tandem's own word, on standard error.
 pub fn say(message: &str) {
-    let line = format!("tandem: {message}\n");
+    write_errors(format!("tandem: {message}\n"));
+}
+
+/// Gives up if nobody reads standard error for a second.
+pub fn write_errors(text: String) {
     let (alive, done) = mpsc::channel::<()>();
-    let copy = line.clone();
+    let copy = text.clone();
     let spawned = spawn("stderr", move || {
         let _ = Raw(io::stderr()).write_all(copy.as_bytes());
         drop(alive);
     });
     match spawned {
         Ok(()) => _ = done.recv_timeout(Duration::from_secs(1)),
-        Err(_) => _ = Raw(io::stderr()).write_all(line.as_bytes()),
+        Err(_) => _ = Raw(io::stderr()).write_all(text.as_bytes()),
     }
 }
 
@@ -65,8 +71,13 @@ impl<F: AsFd> Write for Raw<F> {
     }
 }
 
-/// Copies a console to its end. A UART gives a byte at a time, so a stream of them is gathered.
-pub fn copy_console(mut console: impl Read, mut to: impl Write) -> io::Result<()> {
+/// Copies a console to its end, and ends the run if that fails.
+pub fn pass_console(console: impl Read, to: impl Write, reporter: &Reporter) {
+    copy_console(console, to).unwrap_or_else(|error| reporter.interrupt(Verdict::unwritten(error)));
+}
+
+/// A UART gives a byte at a time, so a stream of them is gathered.
+fn copy_console(mut console: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut bytes = vec![0; 16 << 10];
     while let count @ 1.. = console.read(&mut bytes)? {
         to.write_all(&bytes[..count])?;
@@ -74,7 +85,7 @@ pub fn copy_console(mut console: impl Read, mut to: impl Write) -> io::Result<()
             std::thread::sleep(Duration::from_micros(500));
         }
     }
-    Ok(())
+    to.flush()
 }
 
 /// Why the copying of standard input ended.

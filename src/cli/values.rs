@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tandem::{Link, Mode, Side};
+use tandem::{Link, Mode, Share, Side};
 
 /// A bare number is MiB, as in QEMU.
 pub fn memory_size(text: &str) -> Result<u64, String> {
@@ -46,6 +46,29 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Some(time) => Ok(time),
         None => Err(format!("{text:?} is not a time such as 30, 500ms or 2m")),
     }
+}
+
+/// A message word, in decimal or after `0x`.
+pub fn word(text: &str) -> Result<u32, String> {
+    let hex = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    let word = hex.map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16));
+    word.map_err(|_| format!("{text:?} is not a 32-bit word such as 42 or 0xcafe"))
+}
+
+/// `DIR[:MOUNT][:ro]`, read from the right, so that DIR may hold colons.
+pub fn share(text: &str) -> Result<Share, String> {
+    let read_only = text.strip_suffix(":ro");
+    let paths = read_only.or(text.strip_suffix(":rw")).unwrap_or(text);
+    let share = match paths.rfind(":/") {
+        Some(colon) => Share::new(&paths[..colon]).at(&paths[colon + 1..]),
+        None if paths.contains(':') && !std::path::Path::new(paths).exists() => {
+            return Err(format!(
+                "{text:?} is not DIR[:MOUNT][:ro], where MOUNT is an absolute path"
+            ));
+        }
+        None => Share::new(paths),
+    };
+    Ok(if read_only.is_some() { share.read_only() } else { share })
 }
 
 /// Splits at commas; as in QEMU, two commas stand for one in a path.

@@ -74,3 +74,23 @@ fn doctor_names_the_kind_of_kvm() {
     assert_has(&text, "KVM_CAP_IRQFD");
     assert_eq!(text.contains("scripts/with-kvm"), !is_hardware);
 }
+
+#[test]
+fn help_man_pages_and_completions_name_the_options() {
+    let outputs: [(&[&str], &str); 6] = [
+        (&["--help"], "Examples:"),
+        (&["pair", "--help"], "--b-exec"),
+        (&["man"], ".TH tandem 1"),
+        (&["man", "pair"], "junit"),
+        (&["completions", "bash"], "--mbox-peer"),
+        (&["completions", "zsh"], "--a-kernel"),
+    ];
+    for (arguments, part) in outputs {
+        assert_has(&tandem(arguments).assert_status(0).text(), part);
+    }
+}
+
+#[test]
+fn exec_on_a_guest_that_is_not_linux_is_refused() {
+    tandem(&["--kernel", PUPPET, "--exec", "true"]).assert_refused(&["not Linux"]);
+}

@@ -9,7 +9,7 @@ macro_rules! pairings {
     ($($name:ident: $sender:ident $receiver:ident,)*) => {$(
         #[test]
         fn $name() {
-            check_pairing($sender, $receiver);
+            check_pairing($sender, $receiver, &[]);
         }
     )*};
 }
@@ -26,8 +26,15 @@ pairings! {
     both_to_both: Both Both,
 }
 
-fn check_pairing(sender: Mode, receiver: Mode) {
-    let (mut from, mut to, _scratch) = linked((sender, receiver));
+#[test]
+fn a_traced_guest_sees_no_difference() {
+    let scratch = Scratch::new();
+    check_pairing(Both, Both, &["--trace", &scratch.path("trace")]);
+    check_pairing(Receive, Simple, &["--trace", &scratch.path("trace")]);
+}
+
+fn check_pairing(sender: Mode, receiver: Mode, arguments: &[&str]) {
+    let (mut from, mut to, _scratch) = linked_with((sender, receiver), arguments);
     for (side, end) in (0..).zip([&mut from, &mut to]) {
         registers_after_reset(end, side);
         end.open_all();

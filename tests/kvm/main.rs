@@ -5,9 +5,14 @@ mod boot;
 mod commands;
 mod console;
 mod contract;
+mod control;
 mod ending;
+mod library;
 mod link;
+mod pair_command;
 mod pci;
+mod peer_command;
 #[path = "../support/mod.rs"]
 mod support;
+mod trace;
 mod traffic;

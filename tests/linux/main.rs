@@ -4,6 +4,9 @@
 mod boot;
 mod console;
 mod driver;
+mod exec;
+mod pair;
+mod share;
 mod shell;
 mod stock;
 #[path = "../support/mod.rs"]

@@ -42,16 +42,28 @@ pub struct End {
 
 /// Two linked guests whose devices are untouched.
 pub fn linked(modes: (Mode, Mode)) -> (End, End, Scratch) {
+    linked_with(modes, &[])
+}
+
+pub fn linked_with(modes: (Mode, Mode), arguments: &[&str]) -> (End, End, Scratch) {
     let scratch = Scratch::new();
-    let mut first = End::start(&scratch.path("link"), modes.0);
-    let second = End::start(&scratch.path("link"), modes.1);
+    let mut first = End::start_with(&scratch.path("link"), modes.0, arguments);
+    let second = End::start_with(&scratch.path("link"), modes.1, arguments);
     first.await_link(1 << 16 | 1);
     (first, second, scratch)
 }
 
 impl End {
     pub fn start(socket: &str, mode: Mode) -> Self {
-        Self::of(Puppet::start(&["--mbox-peer", socket, "--mode", &mode.to_string()]), 1, mode)
+        Self::start_with(socket, mode, &[])
+    }
+
+    fn start_with(socket: &str, mode: Mode, more: &[&str]) -> Self {
+        Self::of(
+            Puppet::start(&[&["--mbox-peer", socket, "--mode", &mode.to_string()], more].concat()),
+            1,
+            mode,
+        )
     }
 
     pub fn of(guest: Puppet, slot: u64, mode: Mode) -> Self {

@@ -8,7 +8,7 @@ pub mod terminal;
 
 use std::time::{Duration, Instant};
 
-use tandem::Mode;
+use tandem::{Mode, Pair, Vm};
 
 pub const MODES: [Mode; 3] = [Mode::Simple, Mode::Receive, Mode::Both];
 
@@ -59,4 +59,36 @@ pub fn without_pvh_note(elf: &str) -> Vec<u8> {
     let note = bytes.windows(8).position(|at| at == b"\x12\0\0\0Xen\0").expect("a PVH note");
     bytes[note] = 0x7f;
     bytes
+}
+
+pub const PROBE: &str = concat!(env!("OUT_DIR"), "/probe.elf");
+/// The probe's untimed round trips.
+pub const WARM_UP: u64 = 500;
+
+/// Runs two probes through their exchange in this process, and checks the count.
+pub fn probe_pair(modes: [Mode; 2], iterations: usize) -> Pair {
+    let probe = Vm::builder(PROBE).memory_bytes(8 << 20);
+    let ping = probe.clone().cmdline(format!("pingpong=ping pingpong_iterations={iterations}"));
+    let pair = Pair::builder(ping, probe.cmdline("pingpong=echo"))
+        .modes(modes[0], modes[1])
+        .start()
+        .unwrap();
+    let report = pair.a.wait_for("pingpong: done", PATIENCE).unwrap();
+    let samples = report.lines().filter_map(|line| line.strip_prefix("pingpong: samples "));
+    assert_eq!(samples.flat_map(str::split_whitespace).count(), iterations);
+    assert_eq!(pair.a.wait(), tandem::Outcome::PoweredOff);
+    pair
+}
+
+/// Each test case of a JUnit report: its failure, error or skipped mark, its output, and its errors.
+pub fn junit_cases(path: &str) -> Vec<[String; 3]> {
+    let xml = std::fs::read_to_string(path).unwrap();
+    let document = roxmltree::Document::parse(&xml).unwrap();
+    let case = |case: roxmltree::Node| {
+        let child = |name: &str| case.children().find(|child| child.has_tag_name(name));
+        let mark = ["failure", "error", "skipped"].into_iter().find(|mark| child(mark).is_some());
+        let text = |name| child(name).unwrap().text().unwrap_or_default();
+        [mark.unwrap_or_default(), text("system-out"), text("system-err")].map(String::from)
+    };
+    document.descendants().filter(|node| node.has_tag_name("testcase")).map(case).collect()
 }

@@ -12,4 +12,5 @@ pub mod pci;
 pub mod power;
 pub mod serial;
 mod shortcut;
-mod transcript;
+pub mod stream;
+pub mod virtio;

@@ -38,10 +38,6 @@ impl Irqfd {
         self.attached = msi.is_some();
         Ok(())
     }
-
-    pub(crate) fn is_live(&self) -> bool {
-        self.attached
-    }
 }
 
 /// The guest writes that a device has bound to eventfds.

@@ -154,6 +154,12 @@ impl End {
         self.words.store(self.side, channel, word);
     }
 
+    /// Stores a word as if the peer had, unless there is one: it may count on its last word.
+    pub fn forge_peer_word(&self, channel: usize, word: u32) -> bool {
+        let peer = &self.watched.lock().peer;
+        (!peer.attached).then(|| self.words.store(self.side.other(), channel, word)).is_some()
+    }
+
     /// The word that this side last wrote, perhaps under an earlier end.
     pub fn own_word(&self, channel: usize) -> u32 {
         self.words.load(self.side, channel)

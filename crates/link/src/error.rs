@@ -18,6 +18,8 @@ pub enum Error {
     BadSize(u64),
     #[error("the path exists and is not a socket; remove it or choose another")]
     NotASocket,
+    #[error("another program listens there")]
+    InUse,
     #[error("the socket belongs to user {0}; both ends must run as the same user")]
     OtherUser(u32),
     #[error("the program that listens there is not a Tandem mailbox")]

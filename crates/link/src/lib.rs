@@ -10,6 +10,7 @@ mod memory;
 mod signal;
 mod size;
 mod socket;
+mod worker;
 
 pub use end::{End, Membership, Peer, Request, Side};
 pub use error::{Error, Refusal};
@@ -18,4 +19,5 @@ pub use local::LocalLink;
 pub use memory::{SharedMemory, check_shm_size};
 pub use signal::Signal;
 pub use size::Size;
-pub use socket::{Patience, join};
+pub use socket::{Patience, PrivateListener, connect_private, join};
+pub use worker::Worker;

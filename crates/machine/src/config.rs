@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use tandem_devices::mailbox::Mode;
 use tandem_link::{LocalLink, Membership, Patience, Request, Signal, Size};
 
-use crate::Error;
+use crate::{Error, ShareConfig, Trace};
 
 const MAX_CPUS: u32 = 64;
 const MIN_MEMORY: u64 = 2 << 20;
 const MAX_MEMORY: u64 = 512 << 30;
 const MAX_LINKS: usize = 16;
+const MAX_SHARES: usize = 8;
 
 /// All that describes a machine.
 #[derive(Clone, Debug)]
@@ -36,6 +37,12 @@ pub struct Config {
     pub stop: Option<Arc<Signal>>,
     /// Make the guest wait for the console's reader.
     pub lossless_console: bool,
+    /// Give a Linux guest the ports for its agent, and tell it to start one.
+    pub agent: bool,
+    /// One virtio-9p device each.
+    pub shares: Vec<ShareConfig>,
+    /// Where the mailboxes report their events.
+    pub trace: Option<Arc<Trace>>,
 }
 
 impl Config {
@@ -52,6 +59,22 @@ impl Config {
             timeout: None,
             stop: None,
             lossless_console: false,
+            agent: true,
+            shares: Vec::new(),
+            trace: None,
+        }
+    }
+
+    pub(crate) fn has_agent(&self, is_linux: bool) -> bool {
+        self.agent && is_linux
+    }
+
+    /// What the guest's init needs to know, as words for the kernel's command line.
+    pub(crate) fn init_arguments(&self, is_linux: bool) -> String {
+        let agent = if self.has_agent(is_linux) { " tandem_agent=1" } else { "" };
+        match self.shares.len() {
+            0 => agent.into(),
+            count => format!("{agent} tandem_shares={count}"),
         }
     }
 
@@ -69,6 +92,12 @@ impl Config {
         }
         if links.len() > MAX_LINKS {
             return refuse(format!("a guest has at most {MAX_LINKS} links, not {}", links.len()));
+        }
+        if self.shares.len() > MAX_SHARES {
+            return refuse(format!(
+                "a guest has at most {MAX_SHARES} shares, not {}",
+                self.shares.len()
+            ));
         }
         for link in links {
             let checked = link.request.shm_size.map_or(Ok(()), tandem_link::check_shm_size);

@@ -6,6 +6,7 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("Tandem runs on x86-64 Linux");
 
+mod assembly;
 mod config;
 mod error;
 mod event_loop;
@@ -13,10 +14,15 @@ mod input;
 mod kvm;
 mod machine;
 mod run;
+mod share;
+mod trace;
 mod x86;
 
+pub use assembly::AgentPorts;
 pub use config::{Config, LinkConfig, Meeting};
 pub use error::Error;
 pub use kvm::support::{Capability, Virtualization, capabilities};
 pub use machine::{Machine, Stats};
 pub use run::Ending;
+pub use share::ShareConfig;
+pub use trace::Trace;

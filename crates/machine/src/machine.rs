@@ -1,23 +1,19 @@
 //! A machine's life: set-up on the caller's thread, then run and teardown on its own.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use kvm_ioctls::VcpuFd;
 use parking_lot::{Condvar, Mutex};
-use tandem_devices::bus::Bus;
-use tandem_devices::host::{Doing, EventLoop as _};
+use tandem_devices::host::Doing;
 use tandem_devices::mailbox::{Mailbox, MailboxStats};
-use tandem_devices::pci::Function;
-use tandem_devices::serial::{SerialOptions, SerialPort};
-use tandem_link::{Membership, Signal};
+use tandem_devices::stream::Stream;
+use tandem_link::Signal;
 
-use crate::event_loop::EventLoop;
-use crate::kvm::vcpu::VcpuThreads;
-use crate::kvm::vm::Vm;
-use crate::run::Run;
-use crate::{Config, Ending, Error, kvm, x86};
+use crate::assembly::{AgentPorts, Handles, Parts, assemble};
+use crate::kvm::vcpu::{Registers, Vcpus};
+use crate::{Config, Ending, Error, x86};
 
 /// A machine's counters.
 #[derive(Clone, Debug)]
@@ -41,7 +37,7 @@ enum Phase {
 }
 
 impl Phase {
-    fn mailboxes(&self) -> Vec<MailboxStats> {
+    fn stats(&self) -> Vec<MailboxStats> {
         match self {
             Self::Running(mailboxes) => mailboxes.iter().map(|mailbox| mailbox.stats()).collect(),
             Self::Ending(last) | Self::Ended(last, _) => last.clone(),
@@ -50,8 +46,9 @@ impl Phase {
 }
 
 struct Shared {
-    run: Arc<Run>,
-    console: Arc<SerialPort>,
+    handles: Handles,
+    vcpus: Arc<Vcpus>,
+    awaits_peers: AtomicBool,
     phase: Mutex<Phase>,
     ended: Condvar,
 }
@@ -59,75 +56,94 @@ struct Shared {
 /// A running guest. Dropping it stops the guest and frees everything.
 pub struct Machine {
     shared: Arc<Shared>,
+    is_paused: Mutex<bool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Machine {
-    /// Whatever can be refused is refused before a link is touched, so that a start that fails
-    /// does not disturb a peer.
+    /// Returns once the links are joined.
     pub fn start(config: &Config) -> Result<Self, Error> {
         let deadline = config.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        config.check()?;
-        let guest = x86::Guest::load(config)?;
-        let kvm = kvm::open()?;
-        guest.check_host()?;
-        let run = Arc::new(Run::new()?);
-        let vm = Arc::new(Vm::new(&kvm, guest.ram.clone(), run.clone())?);
-        let (vcpus, windows) = guest.prepare(&kvm, &vm, config.cpus)?;
-
-        let mut event_loop = EventLoop::new()?;
-        let end_with = |ending: Ending| {
-            let run = run.clone();
-            Box::new(move || run.end(ending.clone()))
-        };
-        if let Some(deadline) = deadline {
-            event_loop.at(deadline, end_with(Ending::TimedOut))?;
-        }
-        if let Some(stop) = &config.stop {
-            event_loop.watch(stop.clone(), end_with(Ending::Stopped))?;
-        }
-
-        let (mut links, mut mailboxes) = (Vec::new(), Vec::new());
-        for link in &config.links {
-            let end = link.join(deadline, config.stop.as_deref())?;
-            mailboxes.push(Mailbox::new(vm.clone(), &mut event_loop, end.clone(), link.mode)?);
-            links.push(end);
-        }
-        let functions = mailboxes.iter().map(|mailbox| mailbox.clone() as Arc<dyn Function>);
-        let serial =
-            SerialOptions { lossless: config.lossless_console, hold_early_input: guest.is_linux };
-        let (bus, console) = x86::wire(&vm, windows, serial, functions.collect())?;
-
-        let phase = Mutex::new(Phase::Running(mailboxes));
-        let shared = Arc::new(Shared { run, console, phase, ended: Condvar::new() });
-        let await_peers = config.wait_for_peers.then(|| (deadline, config.stop.clone()));
-        let parts = Parts { vcpus, bus, event_loop, vm, links, await_peers };
-        let thread = std::thread::Builder::new().name("tandem-events".into()).spawn({
-            let shared = shared.clone();
-            move || parts.run_and_free(&shared)
+        let (mut parts, handles) = assemble(config, deadline)?;
+        let shared = Arc::new(Shared {
+            handles,
+            vcpus: Arc::default(),
+            awaits_peers: config.wait_for_peers.into(),
+            phase: Mutex::new(Phase::Running(std::mem::take(&mut parts.mailboxes))),
+            ended: Condvar::new(),
         });
-        Ok(Self { shared, thread: Some(thread.doing("start the event loop's thread")?) })
+        let (owner, stop) = (shared.clone(), config.stop.clone());
+        let thread = std::thread::Builder::new().name("tandem-events".into()).spawn(move || {
+            let run = &owner.handles.run;
+            run.guard(|| {
+                owner.run(&mut parts, deadline, stop.as_deref()).unwrap_or_else(|e| run.end(e))
+            });
+            owner.take_down(parts);
+        });
+        let thread = Some(thread.doing("start the event loop's thread")?);
+        Ok(Self { shared, is_paused: Mutex::new(false), thread })
     }
 
     /// COM1.
-    pub fn console(&self) -> &Arc<SerialPort> {
-        &self.shared.console
+    pub fn console(&self) -> &Arc<Stream> {
+        &self.shared.handles.console
+    }
+
+    /// `None` for a guest that has no agent.
+    pub fn agent(&self) -> Option<&AgentPorts> {
+        self.shared.handles.agent.as_ref()
+    }
+
+    /// Calls `look` with the mailboxes, unless the guest has ended. It must not wait.
+    pub fn with_mailboxes<T>(&self, look: impl FnOnce(&[Arc<Mailbox>]) -> T) -> Option<T> {
+        if let Phase::Running(mailboxes) = &*self.shared.phase.lock() {
+            Some(look(mailboxes))
+        } else {
+            None
+        }
     }
 
     /// The counters so far.
     pub fn stats(&self) -> Stats {
-        let counters = &self.shared.run.counters;
+        let counters = &self.shared.handles.run.counters;
         Stats {
             mmio_exits: counters.mmio_exits.get(),
             port_exits: counters.port_exits.get(),
             event_loop_wakeups: counters.event_loop_wakeups.get(),
-            mailboxes: self.shared.phase.lock().mailboxes(),
+            mailboxes: self.shared.phase.lock().stats(),
         }
+    }
+
+    /// Whether the guest has not started because a link has had no peer.
+    pub fn awaits_peers(&self) -> bool {
+        self.shared.awaits_peers.load(Ordering::Acquire)
+    }
+
+    /// As [`Self::set_paused`] left it.
+    pub fn is_paused(&self) -> bool {
+        *self.is_paused.lock()
+    }
+
+    /// When a pause returns, no guest code runs.
+    pub fn set_paused(&self, pause: bool) {
+        let mut is_paused = self.is_paused.lock();
+        match (std::mem::replace(&mut *is_paused, pause), pause) {
+            (false, true) => _ = self.shared.vcpus.hold(),
+            (true, false) => self.shared.vcpus.release(),
+            _ => {}
+        }
+    }
+
+    /// Holds the vCPUs for a moment to read them.
+    pub fn registers(&self) -> Vec<Registers> {
+        let registers = self.shared.vcpus.hold();
+        self.shared.vcpus.release();
+        registers
     }
 
     /// Ends the run, unless it has ended. Does not wait.
     pub fn stop(&self) {
-        self.shared.run.end(Ending::Stopped);
+        self.shared.handles.run.end(Ending::Stopped);
     }
 
     /// Waits until the run is over and all is freed. `None` if `deadline` comes first.
@@ -152,49 +168,38 @@ impl Drop for Machine {
     }
 }
 
-/// What lives only as long as the run.
-struct Parts {
-    vcpus: Vec<VcpuFd>,
-    bus: Arc<Bus>,
-    event_loop: EventLoop,
-    vm: Arc<Vm>,
-    links: Vec<Membership>,
-    /// With what cuts the wait short.
-    await_peers: Option<(Option<Instant>, Option<Arc<Signal>>)>,
-}
-
-impl Parts {
-    fn run_and_free(mut self, shared: &Shared) {
-        let run = &shared.run;
-        let mut threads = VcpuThreads::default();
-        run.guard(|| self.run(run, &mut threads).unwrap_or_else(|error| run.end(error)));
-        // A vCPU may be waiting for the console's reader.
-        shared.console.close();
-        threads.join();
-
-        let ending = x86::refine(run.ending().unwrap_or(Ending::Stopped), self.vm.ram());
-        let last = shared.phase.lock().mailboxes();
-        *shared.phase.lock() = Phase::Ending(last.clone());
-        drop(self);
-        *shared.phase.lock() = Phase::Ended(last, ending);
-        shared.ended.notify_all();
-    }
-
-    fn run(&mut self, run: &Arc<Run>, threads: &mut VcpuThreads) -> Result<(), Error> {
-        if self.peers_came(run) {
-            for vcpu in self.vcpus.drain(..) {
-                threads.spawn(vcpu, self.bus.clone(), run.clone())?;
+impl Shared {
+    fn run(
+        &self,
+        parts: &mut Parts,
+        deadline: Option<Instant>,
+        stop: Option<&Signal>,
+    ) -> Result<(), Error> {
+        let run = &self.handles.run;
+        let has_peer = |link: &tandem_link::Membership| {
+            Signal::wait_for_any([link.met(), &run.over].into_iter().chain(stop), deadline) == 1
+        };
+        // If the wait is cut short, the event loop finds the reason at once.
+        if !self.awaits_peers.load(Ordering::Acquire) || parts.links.iter().all(has_peer) {
+            self.awaits_peers.store(false, Ordering::Release);
+            for vcpu in parts.vcpus.drain(..) {
+                self.vcpus.spawn(vcpu, parts.bus.clone(), run.clone())?;
             }
         }
-        Ok(self.event_loop.serve(run)?)
+        Ok(parts.event_loop.serve(run)?)
     }
 
-    /// When they did not, the event loop finds the reason at once.
-    fn peers_came(&self, run: &Run) -> bool {
-        let Some((deadline, stop)) = &self.await_peers else { return true };
-        self.links.iter().all(|link| {
-            let signals = [link.met(), &run.over].into_iter().chain(stop.as_deref());
-            Signal::wait_for_any(signals, *deadline) == 1
-        })
+    fn take_down(&self, parts: Parts) {
+        let Handles { run, console, agent } = &self.handles;
+        // A vCPU may be waiting for a stream's reader.
+        agent.iter().flat_map(|agent| &agent.streams).chain([console]).for_each(|it| it.close());
+        self.vcpus.join();
+
+        let ending = x86::refine(run.ending().unwrap_or(Ending::Stopped), parts.vm.ram());
+        let last = self.phase.lock().stats();
+        *self.phase.lock() = Phase::Ending(last.clone());
+        drop(parts);
+        *self.phase.lock() = Phase::Ended(last, ending);
+        self.ended.notify_all();
     }
 }

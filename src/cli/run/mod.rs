@@ -1,140 +1,154 @@
-//! `tandem --kernel …`: one guest, with its console on the standard streams.
+//! `tandem --kernel …`: one guest, with its console or a command's output on the standard streams.
 
-mod result_file;
+mod control;
 
+use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
 use clap::Args;
-use nix::sys::signal::Signal;
-use tandem::{Outcome, Stats, StopToken, Vm};
+use serde::Serialize;
+use tandem::{Builder, Outcome, Stats, Vm};
 
 use crate::guest_options::GuestOptions;
+use crate::report_file::ReportFile;
 use crate::status::{self, CommandResult, Verdict};
 use crate::stdio::{self, InputEnd, Raw};
+use crate::supervision::{RunOptions, Supervisor, console_tail};
 use crate::terminal::{EscapeKey, RawMode};
-use crate::{signals, values};
-use result_file::ResultFile;
-
-/// How long a run that was cut short still waits for its output's reader.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+use crate::{exec, values::LinkSpec};
+use control::ControlSocket;
 
 #[derive(Args)]
 #[group(skip)]
+#[command(mut_arg("kernel", |kernel| kernel.required(true)))]
 pub struct Options {
     #[command(flatten)]
     guest: GuestOptions,
-    /// End the run with status 124 after this time, such as 30, 500ms or 2m
-    #[arg(long, value_name = "TIME", value_parser = values::duration)]
-    timeout: Option<Duration>,
+    /// Add a mailbox, linked to the other guest that names SOCKET; may be repeated
+    #[arg(long, value_name = "SOCKET[,mode=M][,shm=SIZE][,side=0|1]", value_parser = LinkSpec::parse)]
+    mbox_peer: Vec<LinkSpec>,
+    /// Start the guest only when every link has a peer
+    #[arg(long, requires = "mbox_peer")]
+    wait_peer: bool,
+    #[command(flatten)]
+    run: RunOptions,
     /// Write the outcome and the run's counters to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     result: Option<PathBuf>,
+    /// Take requests from `tandem ctl` at SOCKET
+    #[arg(long, value_name = "SOCKET")]
+    control: Option<PathBuf>,
 }
 
-/// What the helper threads tell the main one.
-enum News {
-    /// All that the guest printed is out.
-    OutputDone,
-    /// The guest has been told to stop, for this reason.
-    Interrupted(Verdict),
+/// The `--result` file. Fields may be added under the same version.
+#[derive(Serialize)]
+struct Report<'a> {
+    version: u32,
+    outcome: &'a str,
+    exit_status: u8,
+    message: &'a str,
+    elapsed_ms: u128,
+    #[serde(flatten)]
+    stats: &'a Stats,
 }
 
-#[derive(Clone)]
-struct Interrupter {
-    news: Sender<News>,
-    stop: StopToken,
-}
-
-impl Interrupter {
-    /// The reason goes first, so that it is there when the guest has stopped.
-    fn interrupt(&self, why: Verdict) {
-        let _ = self.news.send(News::Interrupted(why));
-        self.stop.stop();
-    }
-}
-
-pub fn main(options: Options) -> CommandResult {
+pub fn main(options: &Options) -> CommandResult {
     let started = Instant::now();
-    let result_file = options.result.as_ref();
     let result_file =
-        result_file.map(|path| ResultFile::create(path, options.guest.inputs())).transpose()?;
+        options.result.as_ref().map(|path| ReportFile::create(path, options.guest.inputs()));
+    let result_file = result_file.transpose()?;
     let (verdict, stats) =
-        run(&options, started).unwrap_or_else(|e| (Verdict::failed(e), Stats::default()));
-    if verdict.status != status::SUCCESS {
+        run(options).unwrap_or_else(|error| (Verdict::failed(error), Stats::default()));
+    if verdict.needs_words() {
         stdio::say(&verdict.message);
     }
-    if let Some(file) = result_file {
-        file.write(&verdict, &stats, started.elapsed())?;
+    if let Some(mut file) = result_file {
+        let Verdict { name: outcome, status: exit_status, ref message } = verdict;
+        let elapsed_ms = started.elapsed().as_millis();
+        let report =
+            Report { version: 1, outcome, exit_status, message, elapsed_ms, stats: &stats };
+        file.write((serde_json::to_string_pretty(&report)? + "\n").as_bytes())?;
     }
     Ok(verdict.status)
 }
 
-fn run(options: &Options, started: Instant) -> CommandResult<(Verdict, Stats)> {
-    let (sender, news) = mpsc::channel();
-    let interrupter = Interrupter { news: sender, stop: StopToken::new()? };
-    let on_signal = interrupter.clone();
-    signals::watch(move |signal| on_signal.interrupt(Verdict::signalled(signal)))?;
-
-    let builder = options.guest.builder().lossless_console(true).stop_token(&interrupter.stop);
-    let vm = match options.timeout.into_iter().fold(builder, tandem::Builder::timeout).start() {
-        Ok(vm) => vm,
-        Err(error) => {
-            let Ok(News::Interrupted(why)) = news.try_recv() else {
-                return Ok((error.into(), Stats::default()));
-            };
-            return Ok((why, Stats::default()));
-        }
+fn run(options: &Options) -> CommandResult<(Verdict, Stats)> {
+    let mut supervisor = Supervisor::new(&options.run, options.guest.inputs())?;
+    let control = options.control.as_deref().map(ControlSocket::bind).transpose()?;
+    let links = options
+        .mbox_peer
+        .iter()
+        .map(|it| it.link(options.guest.mode.unwrap_or_default(), options.run.shm));
+    let builder =
+        links.fold(options.guest.builder(), Builder::link).wait_for_peers(options.wait_peer);
+    let shows_console = options.guest.exec.is_none() || options.run.verbose;
+    let vm = match supervisor.adopt(builder.lossless_console(shows_console)).start() {
+        Ok(vm) => Arc::new(vm),
+        Err(error) => return Ok((supervisor.start_failed(error), Stats::default())),
     };
-    let raw_mode = RawMode::enter();
-    if raw_mode.is_some() {
-        stdio::say("Ctrl-A x quits");
+    let _control =
+        control.map(|socket| socket.serve(vm.clone(), supervisor.reporter())).transpose()?;
+    let raw_mode = match &options.guest.exec {
+        Some(command) => {
+            start_command(&vm, command.clone(), &options.run, &mut supervisor).map(|()| None)?
+        }
+        None => connect_console(&vm, &mut supervisor)?,
+    };
+
+    let verdicts = std::iter::from_fn(|| supervisor.next_verdict()).map(|(_, verdict)| verdict);
+    // The first word stands, but a run whose output was cut short is no success.
+    let verdict =
+        verdicts.reduce(|first, later| if first.status == status::SUCCESS { later } else { first });
+    let mut verdict = verdict.unwrap_or_else(|| Outcome::Stopped.into());
+    match supervisor.finish([&vm]) {
+        Err(error) if verdict.status == status::SUCCESS => verdict = error.into(),
+        Err(error) => stdio::say(&error.to_string()),
+        Ok(()) => {}
     }
-    connect_console(&vm, &interrupter, raw_mode.is_some())?;
-    let outcome = vm.wait();
-    let deadline = options.timeout.and_then(|timeout| started.checked_add(timeout));
-    Ok((await_output(outcome, &news, deadline), vm.stats()))
+    drop(raw_mode);
+    if !shows_console && verdict.shows_console() {
+        stdio::write_errors(console_tail(&vm, ""));
+    }
+    Ok((verdict, vm.stats()))
 }
 
-fn connect_console(vm: &Vm, interrupter: &Interrupter, has_keyboard: bool) -> io::Result<()> {
-    let (console, on_output) = (vm.console(), interrupter.clone());
-    stdio::spawn("stdout", move || {
-        match stdio::copy_console(console, Raw(io::stdout())) {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                on_output.interrupt(Verdict::signalled(Signal::SIGPIPE));
-            }
-            Err(error) => on_output
-                .interrupt(Verdict::failed(format!("cannot write the console's output: {error}"))),
-        }
-        let _ = on_output.news.send(News::OutputDone);
-    })?;
-    let (console, on_input) = (vm.console(), interrupter.clone());
-    stdio::spawn("stdin", move || {
-        if stdio::copy_input(console, has_keyboard.then(EscapeKey::default)) == InputEnd::Quit {
-            on_input.interrupt(Verdict::quit());
-        }
+fn start_command(
+    vm: &Arc<Vm>,
+    command: OsString,
+    options: &RunOptions,
+    supervisor: &mut Supervisor,
+) -> io::Result<()> {
+    if options.verbose {
+        let console = vm.console();
+        supervisor
+            .helper("console", move |it| stdio::pass_console(console, Raw(io::stderr()), it))?;
+    }
+    let (vm, boot_timeout) = (vm.clone(), options.boot_timeout);
+    supervisor.helper("exec", move |reporter| {
+        let execute = |()| exec::execute(&vm, &command, Raw(io::stdout()), Raw(io::stderr()));
+        reporter
+            .report(0, exec::await_boot(&vm, boot_timeout).map_or_else(|verdict| verdict, execute));
+        vm.stop();
     })
 }
 
-/// Waits for the last output to be read. A run whose output is cut short is not a success.
-fn await_output(outcome: Outcome, news: &Receiver<News>, mut deadline: Option<Instant>) -> Verdict {
-    let mut verdict = Verdict::from(outcome.clone());
-    let mut is_final = outcome != Outcome::Stopped && verdict.status != status::SUCCESS;
-    loop {
-        let left = |at: Instant| at.saturating_duration_since(Instant::now()).max(LAST_WORDS);
-        match news.recv_timeout(deadline.map_or(Duration::MAX, left)) {
-            Ok(News::OutputDone) => return verdict,
-            Ok(News::Interrupted(why)) => {
-                if !std::mem::replace(&mut is_final, true) {
-                    verdict = why;
-                }
-                deadline = Some(Instant::now());
-            }
-            Err(_) if is_final => return verdict,
-            Err(_) => return Outcome::TimedOut.into(),
-        }
+fn connect_console(vm: &Arc<Vm>, supervisor: &mut Supervisor) -> io::Result<Option<RawMode>> {
+    let raw_mode = RawMode::enter();
+    let escape = raw_mode.as_ref().map(|_| EscapeKey::default());
+    if escape.is_some() {
+        stdio::say("Ctrl-A x quits");
     }
+    let (console, reporter) = (vm.console(), supervisor.reporter());
+    stdio::spawn("stdin", move || {
+        if stdio::copy_input(console, escape) == InputEnd::Quit {
+            reporter.interrupt(Verdict::quit());
+        }
+    })?;
+    let (console, vm) = (vm.console(), vm.clone());
+    supervisor.helper("stdout", move |it| stdio::pass_console(console, Raw(io::stdout()), it))?;
+    supervisor.helper("wait", move |reporter| reporter.report(0, vm.wait().into()))?;
+    Ok(raw_mode)
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use tandem_link::{CHANNELS, EVENTS, End, Event, Signal};
 
-use crate::host::{Doing, Host, Result};
-use crate::pci::{Gate, MsixTable};
+use super::{Mode, Step, Tracer, VectorState};
+use crate::host::{Doing, Host, Msi, Result};
+use crate::pci::{Control, Gate, MsixTable};
 use crate::shortcut::Irqfd;
 
 pub(super) const LINK_CHANGE: u64 = 1 << EVENTS;
@@ -34,15 +35,19 @@ fn indices(events: u64) -> impl Iterator<Item = usize> {
     (0..=EVENTS).filter(move |index| events >> index & 1 != 0)
 }
 
+fn set(indices: impl Iterator<Item = usize>) -> u64 {
+    indices.map(|index| 1 << index).sum()
+}
+
 enum Path {
-    /// The VMM takes each signal, and interrupts on vector 0.
+    /// The VMM takes each signal.
     ThroughVmm {
         /// Shown in the status registers.
         status: u64,
         /// No interrupt has been sent for these yet.
         owed: u64,
     },
-    /// Each event has a vector, and waits in its eventfd while it is not live.
+    /// An event waits in its eventfd while it is not live.
     Direct(Vec<Irqfd>),
 }
 
@@ -53,27 +58,37 @@ pub(super) struct Inbox {
     msix: MsixTable,
     /// The IEN register.
     enable: u32,
+    /// What the guest sees of the mode. It is independent of the path, so that tracing is unseen.
+    shares_vector: bool,
     path: Path,
+    tracer: Option<Tracer>,
     /// The peer's events that this process took from their eventfds.
     pub(super) received: u64,
 }
 
 impl Inbox {
-    pub(super) fn new(host: Arc<dyn Host>, end: &End, direct: bool) -> Result<Self> {
+    pub(super) fn new(
+        host: Arc<dyn Host>,
+        end: &End,
+        mode: Mode,
+        tracer: Option<Tracer>,
+    ) -> Result<Self> {
         let mut signals: Vec<_> = Event::all().map(|event| end.incoming(event).clone()).collect();
         signals.push(Arc::new(Signal::new().doing("create an eventfd")?));
-        let (path, enable) = if direct {
-            let irqfds = signals.iter().map(|signal| Irqfd::new(&*host, signal.clone()));
-            (Path::Direct(irqfds.collect()), ENABLE_CHANNELS)
+        let shares_vector = mode == Mode::Simple;
+        let path = if shares_vector || tracer.is_some() {
+            Path::ThroughVmm { status: 0, owed: 0 }
         } else {
-            (Path::ThroughVmm { status: 0, owed: 0 }, 0)
+            Path::Direct(signals.iter().map(|signal| Irqfd::new(&*host, signal.clone())).collect())
         };
-        let msix = MsixTable::new(Self::vectors(direct));
-        Ok(Self { host, signals, msix, enable, path, received: 0 })
+        let (msix, enable) =
+            (MsixTable::new(mode.vectors()), if shares_vector { 0 } else { ENABLE_CHANNELS });
+        Ok(Self { host, signals, msix, enable, shares_vector, path, tracer, received: 0 })
     }
 
-    pub(super) fn vectors(direct: bool) -> u16 {
-        if direct { 17 } else { 1 }
+    /// Whether the event loop must call [`Self::collect`].
+    pub(super) fn needs_watching(&self) -> bool {
+        matches!(self.path, Path::ThroughVmm { .. })
     }
 
     pub(super) fn enable(&self) -> u32 {
@@ -82,6 +97,10 @@ impl Inbox {
 
     pub(super) fn set_enable(&mut self, value: u32) -> Result {
         self.change_masks(|inbox| inbox.enable = value & (ENABLE_CHANNELS | ENABLE_LINK))
+    }
+
+    pub(super) fn control(&self) -> Control {
+        self.msix.control
     }
 
     pub(super) fn change_msix(&mut self, change: impl FnOnce(&mut MsixTable)) -> Result {
@@ -93,6 +112,16 @@ impl Inbox {
         self.msix.read(offset, data, pending);
     }
 
+    pub(super) fn vector_states(&mut self) -> Vec<VectorState> {
+        let (held, pending) = (self.held(), self.pending());
+        let [held, live] = [held, self.live()].map(|events| self.vectors_of(events));
+        let state = |(vector, (Msi { address, data }, masked)): (usize, _)| {
+            let [pending, held, live] = [pending, held, live].map(|set| set >> vector & 1 != 0);
+            VectorState { address, data, masked, pending, held, live }
+        };
+        self.msix.entries().enumerate().map(state).collect()
+    }
+
     pub(super) fn announce_link_change(&mut self) {
         // Nobody else holds this eventfd, so raising it cannot block.
         self.signals[EVENTS].raise();
@@ -101,15 +130,13 @@ impl Inbox {
 
     /// On the path through the VMM, takes the signals among `events` and interrupts for them.
     pub(super) fn collect(&mut self, events: u64) {
-        if matches!(self.path, Path::Direct(_)) {
-            return;
-        }
-        let taken = self.take(events);
-        if let Path::ThroughVmm { status, owed } = &mut self.path {
+        let taken = if self.needs_watching() { self.take(events) } else { 0 };
+        if let (Path::ThroughVmm { status, owed }, 1..) = (&mut self.path, taken) {
             *status |= taken;
             *owed |= taken;
+            self.pay_debts();
+            self.trace(Step::Hold, taken & self.owed());
         }
-        self.pay_debts();
     }
 
     /// Those of `events` that the status registers show.
@@ -117,24 +144,30 @@ impl Inbox {
         self.collect(events);
         match &self.path {
             Path::ThroughVmm { status, .. } => status & events,
-            Path::Direct(_) => self.raised(events & !self.attached()),
+            Path::Direct(_) => self.raised(events & !self.live()),
         }
     }
 
     /// As [`Self::waiting`], and they wait no longer.
     pub(super) fn consume(&mut self, events: u64) -> u64 {
-        match self.path {
-            Path::ThroughVmm { .. } => {
-                let waiting = self.waiting(events);
-                self.clear_status(events);
-                waiting
-            }
-            Path::Direct(_) => self.take(events & !self.attached()),
+        if !self.needs_watching() {
+            // The eventfds of live events are the kernel's to read.
+            return self.take(events & !self.live());
+        }
+        let waiting = self.waiting(events);
+        self.clear_status(events);
+        waiting
+    }
+
+    /// Does nothing in the modes where an ACK may never reach the VMM.
+    pub(super) fn acknowledge(&mut self, channel: usize) {
+        if self.shares_vector {
+            self.clear_status(bit(Event::Data(channel)));
         }
     }
 
-    /// Has no effect on the direct path, where an ACK may never reach the VMM.
-    pub(super) fn clear_status(&mut self, events: u64) {
+    fn clear_status(&mut self, events: u64) {
+        self.trace(Step::Poll, events & self.owed());
         if let Path::ThroughVmm { status, owed } = &mut self.path {
             *status &= !events;
             *owed &= !events;
@@ -145,11 +178,13 @@ impl Inbox {
         // Signals that came before the change fall under the old masks.
         self.collect(EVERYTHING);
         change(self);
-        let enabled = self.enabled();
+        let live = self.live();
         if let Path::Direct(irqfds) = &mut self.path {
             for (vector, irqfd) in irqfds.iter_mut().enumerate() {
-                let msi = self.msix.gate(vector).msi().filter(|_| enabled >> vector & 1 != 0);
-                irqfd.update(&*self.host, msi)?;
+                irqfd.update(
+                    &*self.host,
+                    self.msix.gate(vector).msi().filter(|_| live >> vector & 1 != 0),
+                )?;
             }
         }
         self.pay_debts();
@@ -157,39 +192,53 @@ impl Inbox {
     }
 
     fn pay_debts(&mut self) {
-        let enabled = self.enabled();
-        if let (Path::ThroughVmm { owed, .. }, Gate::Open(msi)) =
-            (&mut self.path, self.msix.gate(0))
-            && *owed & enabled != 0
-        {
-            *owed &= !enabled;
-            self.host.send(msi);
+        let due = self.live_among(self.owed());
+        self.trace(Step::Deliver, due);
+        if let Path::ThroughVmm { status, owed } = &mut self.path {
+            *owed &= !due;
+            // With a vector of its own, an event that is delivered needs no status.
+            *status &= if self.shares_vector { EVERYTHING } else { !due };
         }
+        let messages =
+            indices(self.vectors_of(due)).filter_map(|vector| self.msix.gate(vector).msi());
+        messages.for_each(|msi| self.host.send(msi));
+    }
+
+    fn owed(&self) -> u64 {
+        if let Path::ThroughVmm { owed, .. } = self.path { owed } else { 0 }
+    }
+
+    /// The events that will interrupt when they go live.
+    fn held(&mut self) -> u64 {
+        let waiting = self.waiting(EVERYTHING);
+        if self.needs_watching() { self.owed() } else { waiting }
     }
 
     /// By vector: what only an MSI-X mask holds back.
     fn pending(&mut self) -> u64 {
-        self.collect(EVERYTHING);
+        let held = self.held();
         let masked = |&vector: &usize| self.msix.gate(vector) == Gate::Masked;
-        match self.path {
-            Path::ThroughVmm { owed, .. } => u64::from(masked(&0) && owed & self.enabled() != 0),
-            Path::Direct(_) => {
-                self.raised(indices(self.enabled()).filter(masked).map(|v| 1 << v).sum())
-            }
-        }
+        let enabled = indices(held).filter(|&event| self.is_enabled(event));
+        set(indices(self.vectors_of(set(enabled))).filter(masked))
     }
 
-    /// The events that IEN lets through.
-    fn enabled(&self) -> u64 {
-        let channels = (0..CHANNELS).filter(|channel| self.enable >> channel & 1 != 0);
-        let link = if self.enable & ENABLE_LINK != 0 { LINK_CHANGE } else { 0 };
-        link | channels.map(|n| bit(Event::Data(n)) | bit(Event::TxDone(n))).sum::<u64>()
+    /// Whether IEN lets the event through.
+    fn is_enabled(&self, event: usize) -> bool {
+        self.enable & if event == EVENTS { ENABLE_LINK } else { 1 << (event / 2) } != 0
     }
 
-    /// The events whose eventfds are the kernel's to read.
-    fn attached(&self) -> u64 {
-        let Path::Direct(irqfds) = &self.path else { return 0 };
-        indices(EVERYTHING).filter(|&index| irqfds[index].is_live()).map(|index| 1 << index).sum()
+    fn live(&self) -> u64 {
+        self.live_among(EVERYTHING)
+    }
+
+    fn live_among(&self, events: u64) -> u64 {
+        let is_open =
+            |event| self.msix.gate(if self.shares_vector { 0 } else { event }).msi().is_some();
+        set(indices(events).filter(|&event| self.is_enabled(event) && is_open(event)))
+    }
+
+    fn vectors_of(&self, events: u64) -> u64 {
+        if self.shares_vector { events.min(1) } else { events }
     }
 
     fn raised(&self, events: u64) -> u64 {
@@ -203,8 +252,14 @@ impl Inbox {
     fn take(&mut self, events: u64) -> u64 {
         // One poll is cheaper than several reads that find nothing.
         let likely = if events.is_power_of_two() { events } else { self.raised(events) };
-        let taken: u64 = indices(likely).filter(|&i| self.signals[i].take()).map(|i| 1 << i).sum();
+        let taken = set(indices(likely).filter(|&index| self.signals[index].take()));
         self.received += u64::from((taken & !LINK_CHANGE).count_ones());
         taken
+    }
+
+    fn trace(&self, step: fn(Event) -> Step, events: u64) {
+        if let Some(tracer) = &self.tracer {
+            indices(events).filter_map(Event::from_index).for_each(|event| tracer(step(event)));
+        }
     }
 }

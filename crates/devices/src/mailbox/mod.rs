@@ -1,96 +1,28 @@
 //! The mailbox: a PCI function on one end of a link. docs/mailbox.md is its contract.
 
 mod inbox;
+mod inspect;
 mod layout;
+mod mode;
 mod outbox;
 #[cfg(test)]
 mod tests;
+mod trace;
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use serde::Serialize;
 use tandem_link::{CHANNELS, End, Event, Peer, Signal};
 
 use crate::bus::aligned_word;
 use crate::host::{EventLoop, Host, Result, Shutdown};
 use crate::pci::{Control, Description, Function};
 use inbox::{Inbox, LINK_CHANGE, bit, by_channel, every};
+pub use inspect::{MailboxRegisters, MailboxState, MailboxStats, VectorState};
 use layout::{DOORBELL_BAR, MEMORY_BAR, MSIX_BAR, PORT_DOORBELL_BAR, REGISTER_BAR, Register};
+pub use mode::Mode;
 use outbox::Outbox;
-
-/// The way that interrupts take at one end of a link. Any two modes work together.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Mode {
-    /// Sending and receiving both pass through the VMM. The device has one MSI-X vector.
-    Simple = 1,
-    /// Sending passes through the VMM; receiving stays in the kernel (irqfd).
-    Receive = 2,
-    /// Both stay in the kernel (ioeventfd and irqfd).
-    #[default]
-    Both = 3,
-}
-
-impl Mode {
-    fn sends_directly(self) -> bool {
-        self == Self::Both
-    }
-
-    fn receives_directly(self) -> bool {
-        self != Self::Simple
-    }
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Simple => "simple",
-            Self::Receive => "receive",
-            Self::Both => "both",
-        })
-    }
-}
-
-impl FromStr for Mode {
-    type Err = String;
-
-    /// Takes the numbers and the spelling of the QEMU design too.
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
-        match text.to_ascii_lowercase().as_str() {
-            "simple" | "1" => Ok(Self::Simple),
-            "receive" | "recieve" | "2" => Ok(Self::Receive),
-            "both" | "3" => Ok(Self::Both),
-            _ => Err(format!("no mode is called {text:?}; use simple, receive or both")),
-        }
-    }
-}
-
-/// The counters of one mailbox.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct MailboxStats {
-    /// This end's mode.
-    pub mode: Mode,
-    /// This end's side, 0 or 1.
-    pub side: usize,
-    /// The size of the shared memory in bytes.
-    pub shm_bytes: u64,
-    /// Whether a peer is attached.
-    pub peer_attached: bool,
-    /// How many times one has attached.
-    pub peer_attachments: u64,
-    /// Events that went out through the VMM, not through an ioeventfd.
-    pub signals_sent_by_vmm: u64,
-    /// Events that came in through the VMM, not through an irqfd.
-    pub signals_received_by_vmm: u64,
-    /// In [`Mode::Both`], the channels whose DATA register exits to the VMM because it has
-    /// carried a word other than 1.
-    pub channels_on_exit_path: Vec<usize>,
-}
+pub use trace::{Step, Tracer};
 
 struct State {
     inbox: Inbox,
@@ -106,19 +38,21 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    /// A mailbox that follows `end` for as long as that is on its link.
+    /// A mailbox that follows `end` for as long as that is on its link. With a `tracer`, all its
+    /// events pass through the VMM, whatever its mode.
     pub fn new(
         host: Arc<dyn Host>,
         event_loop: &mut dyn EventLoop,
         end: Arc<End>,
         mode: Mode,
+        tracer: Option<Tracer>,
     ) -> Result<Arc<Self>> {
-        let state = Mutex::new(State {
-            inbox: Inbox::new(host.clone(), &end, mode.receives_directly())?,
-            outbox: Outbox::new(host.clone(), &end, mode.sends_directly()),
-        });
+        let inbox = Inbox::new(host.clone(), &end, mode, tracer.clone())?;
+        let needs_watching = inbox.needs_watching();
+        let state =
+            Mutex::new(State { inbox, outbox: Outbox::new(host.clone(), &end, mode, tracer) });
         let mailbox = Arc::new(Self { host, end, mode, state });
-        for event in Event::all().filter(|_| !mode.receives_directly()) {
+        for event in Event::all().filter(|_| needs_watching) {
             let (signal, mailbox) = (mailbox.end.incoming(event).clone(), mailbox.clone());
             let collect = move || mailbox.state.lock().inbox.collect(bit(event));
             event_loop.watch(signal, Box::new(collect))?;
@@ -147,6 +81,39 @@ impl Mailbox {
         }
     }
 
+    /// The registers and vectors as they are now.
+    pub fn inspect(&self) -> MailboxState {
+        let State { inbox, outbox } = &mut *self.state.lock();
+        let waiting = inbox.waiting(every(Event::Data) | every(Event::TxDone));
+        let registers = MailboxRegisters {
+            cfg: self.config_register(),
+            istatus: by_channel(Event::Data, waiting),
+            ien: inbox.enable(),
+            link: link_register(outbox.peer()),
+            txdone: by_channel(Event::TxDone, waiting),
+            data: (0..CHANNELS).map(|channel| self.end.peer_word(channel)).collect(),
+            sent: (0..CHANNELS).map(|channel| self.end.own_word(channel)).collect(),
+        };
+        let Control { bus_master, msix_enabled, function_masked } = inbox.control();
+        MailboxState {
+            registers,
+            bus_master,
+            msix_enabled,
+            function_masked,
+            vectors: inbox.vector_states(),
+        }
+    }
+
+    /// The end that it follows.
+    pub fn end(&self) -> &Arc<End> {
+        &self.end
+    }
+
+    fn config_register(&self) -> u32 {
+        let fields = [CHANNELS, self.mode as usize, self.end.side().index(), 0];
+        u32::from_le_bytes(fields.map(|field| field.to_le_bytes()[0]))
+    }
+
     /// Under one lock, so a guest that sees the new LINK reaches the new peer.
     fn follow(&self, peer: &Peer) -> Result {
         let State { inbox, outbox } = &mut *self.state.lock();
@@ -161,16 +128,12 @@ impl Mailbox {
     fn read_register(&self, register: Register) -> (u32, Option<Arc<Signal>>) {
         let State { inbox, outbox } = &mut *self.state.lock();
         let value = match register {
-            Register::Config => {
-                let fields = [CHANNELS, self.mode as usize, self.end.side().index(), 0];
-                u32::from_le_bytes(fields.map(|field| field.to_le_bytes()[0]))
-            }
+            Register::Config => self.config_register(),
             Register::Status => by_channel(Event::Data, inbox.waiting(every(Event::Data))),
             Register::Enable => inbox.enable(),
             Register::Link => {
                 inbox.consume(LINK_CHANGE);
-                let [low, high, ..] = outbox.peer().attachments.to_le_bytes();
-                u32::from_le_bytes([outbox.peer().attached.into(), 0, low, high])
+                link_register(outbox.peer())
             }
             Register::TxDone => by_channel(Event::TxDone, inbox.consume(every(Event::TxDone))),
             Register::Data(channel) => {
@@ -200,7 +163,7 @@ impl Mailbox {
     fn ring(&self, event: Event) {
         let mut state = self.state.lock();
         if let Event::TxDone(channel) = event {
-            state.inbox.clear_status(bit(Event::Data(channel)));
+            state.inbox.acknowledge(channel);
         }
         let signal = state.outbox.send(event);
         drop(state);
@@ -208,9 +171,14 @@ impl Mailbox {
     }
 }
 
+fn link_register(peer: &Peer) -> u32 {
+    let [low, high, ..] = peer.attachments.to_le_bytes();
+    u32::from_le_bytes([peer.attached.into(), 0, low, high])
+}
+
 impl Function for Mailbox {
     fn describe(&self) -> Description {
-        layout::description(self.end.memory().size(), Inbox::vectors(self.mode.receives_directly()))
+        layout::description(self.end.memory().size(), self.mode.vectors())
     }
 
     fn set_control(&self, control: Control) -> Result {

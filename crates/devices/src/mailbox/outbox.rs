@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tandem_link::{CHANNELS, End, Event, Peer, Signal};
 
 use super::layout::{self, DOORBELL_BAR, PLAIN_WORD, PORT_DOORBELL_BAR, REGISTER_BAR};
+use super::{Mode, Step, Tracer};
 use crate::bus::Space;
 use crate::host::{Host, Result, Trap};
 use crate::shortcut::Ioeventfds;
@@ -19,16 +20,18 @@ pub(super) struct Outbox {
     /// The kernel would drop a 1 without storing it, so once a channel has carried another
     /// word, its DATA register always exits.
     carries_words: [bool; CHANNELS],
+    tracer: Option<Tracer>,
     /// The events that this process signalled.
     pub(super) sent: u64,
 }
 
 impl Outbox {
-    pub(super) fn new(host: Arc<dyn Host>, end: &End, direct: bool) -> Self {
+    pub(super) fn new(host: Arc<dyn Host>, end: &End, mode: Mode, tracer: Option<Tracer>) -> Self {
         Self {
             host,
             peer: end.peer(),
-            direct,
+            direct: mode == Mode::Both && tracer.is_none(),
+            tracer,
             ioeventfds: Ioeventfds::default(),
             bars: [None; 6],
             carries_words: std::array::from_fn(|channel| end.own_word(channel) != PLAIN_WORD),
@@ -48,6 +51,7 @@ impl Outbox {
     /// The signal for `event`. Raise it after letting go of the device's lock.
     pub(super) fn send(&mut self, event: Event) -> Arc<Signal> {
         self.sent += 1;
+        self.tracer.iter().for_each(|tracer| tracer(Step::Signal(event)));
         self.peer.signal(event).clone()
     }
 
@@ -61,6 +65,10 @@ impl Outbox {
     }
 
     pub(super) fn set_peer(&mut self, peer: &Peer) -> Result {
+        self.tracer
+            .iter()
+            .filter(|_| peer.attachments > 0)
+            .for_each(|it| it(Step::Peer(peer.attached)));
         self.peer = peer.clone();
         self.rebind()
     }

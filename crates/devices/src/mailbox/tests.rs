@@ -18,7 +18,8 @@ impl Rig {
     fn new(mode: Mode) -> Self {
         let (host, link) = (Arc::new(FakeHost::default()), LocalLink::default());
         let end = link.join(Request::default()).unwrap();
-        let mailbox = Mailbox::new(host.clone(), &mut StalledLoop, end.clone(), mode).unwrap();
+        let mailbox =
+            Mailbox::new(host.clone(), &mut StalledLoop, end.clone(), mode, None).unwrap();
         Self { host, mailbox, link, _end: end }
     }
 

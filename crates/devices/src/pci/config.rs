@@ -25,7 +25,9 @@ const DECODE_MEMORY: u64 = 1 << 1;
 const BUS_MASTER: u64 = 1 << 2;
 const INTX_DISABLE: u64 = 1 << 10;
 const HAS_CAPABILITIES: u64 = 1 << 4;
+const VENDOR_ID: u64 = 0x09;
 const MSIX_ID: u64 = 0x11;
+const MSIX_SIZE: usize = 12;
 const MSIX_FUNCTION_MASK: u64 = 1 << 14;
 const MSIX_ENABLE: u64 = 1 << 15;
 
@@ -55,6 +57,14 @@ impl ConfigSpace {
             space.define(MSIX_CONTROL, 2, u64::from(vectors) - 1, MSIX_ENABLE | MSIX_FUNCTION_MASK);
             space.define(MSIX_CONTROL + 2, 4, bar.into(), 0);
             space.define(MSIX_CONTROL + 6, 4, PENDING_OFFSET | u64::from(bar), 0);
+        }
+        let (mut last, mut at) = (usize::from(MSIX), usize::from(MSIX) + MSIX_SIZE);
+        for body in &description.vendor_capabilities {
+            let size = 3 + body.len();
+            space.define(last + 1, 1, at as u64, 0);
+            space.define(at, 3, VENDOR_ID | (size as u64) << 16, 0);
+            space.bytes[at + 3..at + size].copy_from_slice(body);
+            (last, at) = (at, at + size.next_multiple_of(4));
         }
         space
     }

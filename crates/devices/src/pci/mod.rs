@@ -54,6 +54,8 @@ pub struct Description {
     pub bars: Vec<Bar>,
     /// The BAR that holds the MSI-X table, and the number of vectors.
     pub msix: Option<(u8, u16)>,
+    /// Each from its fourth byte on, after the ID, the link and the length. They follow MSI-X.
+    pub vendor_capabilities: Vec<Vec<u8>>,
 }
 
 /// The switches in configuration space that bear on interrupts.

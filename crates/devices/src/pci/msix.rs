@@ -40,14 +40,17 @@ impl MsixTable {
         Self { control: Control::default(), entries }
     }
 
+    /// Each vector's message, and whether its own mask bit is set.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (Msi, bool)> {
+        self.entries.iter().map(decode)
+    }
+
     pub(crate) fn gate(&self, vector: usize) -> Gate {
         let Control { bus_master, msix_enabled, function_masked } = self.control;
-        match self.entries.get(vector).filter(|_| bus_master && msix_enabled) {
+        match self.entries.get(vector).filter(|_| bus_master && msix_enabled).map(decode) {
             None => Gate::Off,
-            Some(&[.., control]) if function_masked || control & VECTOR_MASKED != 0 => Gate::Masked,
-            Some(&[low, high, data, _]) => {
-                Gate::Open(Msi { address: u64::from(high) << 32 | u64::from(low), data })
-            }
+            Some((_, masked)) if function_masked || masked => Gate::Masked,
+            Some((msi, _)) => Gate::Open(msi),
         }
     }
 
@@ -80,6 +83,10 @@ impl MsixTable {
             *word = u32::from_le_bytes(new) & if is_control { VECTOR_MASKED } else { !0 };
         }
     }
+}
+
+fn decode(&[low, high, data, control]: &[u32; WORDS_IN_ENTRY]) -> (Msi, bool) {
+    (Msi { address: u64::from(high) << 32 | u64::from(low), data }, control & VECTOR_MASKED != 0)
 }
 
 fn word_at(offset: u64) -> usize {

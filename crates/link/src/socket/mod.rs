@@ -2,6 +2,7 @@
 
 mod newcomer;
 mod path;
+mod private;
 mod server;
 mod wire;
 
@@ -15,6 +16,7 @@ use crate::error::Doing;
 use crate::signal::poll_until;
 use crate::{End, Error, Membership, Request, Signal, check_shm_size};
 use path::{Found, SocketPath};
+pub use private::{PrivateListener, connect_private};
 
 /// How long either end bears the other's silence during a join.
 const SILENCE: Duration = Duration::from_secs(10);

@@ -62,7 +62,7 @@ impl SocketPath {
         Listener { socket, _cleaner: Cleaner(self.clone()) }
     }
 
-    fn connect(&self) -> rustix::io::Result<UnixStream> {
+    pub(super) fn connect(&self) -> rustix::io::Result<UnixStream> {
         let socket = new_socket()?;
         self.with_address(|address| rustix::net::connect(&socket, address))?;
         Ok(socket.into())

@@ -3,10 +3,9 @@
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
@@ -15,7 +14,7 @@ use super::path::Listener;
 use super::{SILENCE, wire};
 use crate::error::Doing;
 use crate::signal::poll_until;
-use crate::{End, Error, Membership, Refusal, Request, Signal};
+use crate::{End, Error, Membership, Refusal, Request, Signal, Worker};
 
 /// How long a third end waits for the peer to turn out dead.
 const GRACE: Duration = Duration::from_secs(1);
@@ -37,19 +36,12 @@ pub(super) fn start(
         other: older.map(|stream| (Role::Older, stream)),
         callers: Vec::new(),
     };
-    let (alive, gone) = mpsc::channel::<()>();
-    let thread = std::thread::Builder::new().name("tandem-link".into()).spawn(move || {
-        server.run();
-        drop(alive);
-    });
-    let (thread, gone) = (thread.doing("start the link's thread")?, Mutex::new(gone));
+    // A hostile peer shares the listening socket's flags, and can make `accept` block.
+    let worker =
+        Worker::spawn("tandem-link", move || server.run()).doing("start the link's thread")?;
     Ok(Membership::new(end, move || {
         leave.raise();
-        // A hostile peer shares the listening socket's flags, and can make `accept` block.
-        let ended = gone.into_inner().recv_timeout(Duration::from_secs(3));
-        if ended == Err(mpsc::RecvTimeoutError::Disconnected) {
-            let _ = thread.join();
-        }
+        drop(worker);
     }))
 }
 

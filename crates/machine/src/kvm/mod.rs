@@ -1,5 +1,6 @@
 //! KVM behind the traits that devices use, and the threads that run the vCPUs.
 
+mod exit;
 mod kick;
 pub(crate) mod support;
 pub(crate) mod vcpu;

@@ -1,125 +1,149 @@
-//! One thread for each vCPU, and what it does at an exit.
+//! One thread for each vCPU: how it is run, held and stopped.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use kvm_ioctls::{VcpuExit, VcpuFd};
+use kvm_ioctls::VcpuFd;
 use nix::libc::{EAGAIN, EINTR};
-use tandem_devices::bus::{Bus, Space};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tandem_devices::bus::Bus;
 use tandem_devices::host::{Doing, Result};
 
+use super::exit::{self, Next};
 use super::kick;
-use crate::run::{Counters, Run};
-use crate::x86::halt_guard;
-use crate::{Ending, x86};
+use crate::run::Run;
+use crate::x86::{self, halt_guard};
 
-/// Each with a channel that closes when the thread is done.
+/// One kick may come just before KVM_RUN, or before a write that a peer has blocked.
+const KICK_AGAIN: Duration = Duration::from_millis(2);
+/// A vCPU that stays this long in a device waits for a reader or a peer, and runs no guest code.
+const STUCK_IN_DEVICE: Duration = Duration::from_millis(500);
+
+/// A vCPU's registers, by name.
+pub type Registers = Vec<(&'static str, u64)>;
+
+enum Phase {
+    Running,
+    Held(Registers),
+    Done,
+}
+
+struct Thread {
+    handle: JoinHandle<()>,
+    phase: Phase,
+    is_in_guest: Arc<AtomicBool>,
+}
+
+/// All the vCPUs of a machine.
 #[derive(Default)]
-pub(crate) struct VcpuThreads(Vec<(JoinHandle<()>, mpsc::Receiver<()>)>);
+pub(crate) struct Vcpus {
+    /// While there is one, no vCPU enters the guest.
+    holds: AtomicUsize,
+    threads: Mutex<Vec<Thread>>,
+    changed: Condvar,
+}
 
-impl VcpuThreads {
-    pub(crate) fn spawn(&mut self, mut vcpu: VcpuFd, bus: Arc<Bus>, run: Arc<Run>) -> Result {
+impl Vcpus {
+    pub(crate) fn spawn(
+        self: &Arc<Self>,
+        mut vcpu: VcpuFd,
+        bus: Arc<Bus>,
+        run: Arc<Run>,
+    ) -> Result {
         kick::install()?;
-        let (alive, done) = mpsc::channel();
-        let thread = std::thread::Builder::new().name(format!("tandem-vcpu{}", self.0.len()));
-        let thread = thread.spawn(move || {
-            run.guard(|| run_vcpu(&mut vcpu, &bus, &run).unwrap_or_else(|error| run.end(error)));
-            drop(alive);
+        let mut threads = self.threads.lock();
+        let (index, is_in_guest) = (threads.len(), Arc::new(AtomicBool::new(false)));
+        let (vcpus, flag) = (self.clone(), is_in_guest.clone());
+        let handle =
+            std::thread::Builder::new().name(format!("tandem-vcpu{index}")).spawn(move || {
+                run.guard(|| {
+                    vcpus.drive(index, &mut vcpu, &flag, &bus, &run).unwrap_or_else(|e| run.end(e))
+                });
+                vcpus.threads.lock()[index].phase = Phase::Done;
+                vcpus.changed.notify_all();
+            });
+        threads.push(Thread {
+            handle: handle.doing("start a vCPU's thread")?,
+            phase: Phase::Running,
+            is_in_guest,
         });
-        self.0.push((thread.doing("start a vCPU's thread")?, done));
         Ok(())
     }
 
+    /// Keeps the guest from running until [`Self::release`]. Returns each vCPU's registers; none
+    /// for one that is stuck in a device.
+    pub(crate) fn hold(&self) -> Vec<Registers> {
+        self.holds.fetch_add(1, SeqCst);
+        let (mut threads, started) = (self.threads.lock(), Instant::now());
+        self.kick_while(&mut threads, |thread| {
+            matches!(thread.phase, Phase::Running)
+                && (thread.is_in_guest.load(SeqCst) || started.elapsed() < STUCK_IN_DEVICE)
+        });
+        let registers =
+            |it: &Thread| if let Phase::Held(all) = &it.phase { all.clone() } else { Vec::new() };
+        threads.iter().map(registers).collect()
+    }
+
+    pub(crate) fn release(&self) {
+        let _threads = self.threads.lock();
+        self.holds.fetch_sub(1, SeqCst);
+        self.changed.notify_all();
+    }
+
     /// Call once the run is over.
-    pub(crate) fn join(self) {
-        self.0.iter().for_each(|(thread, _)| kick::kick(thread));
-        for (thread, done) in self.0 {
-            // One kick may come just before KVM_RUN, or before a write that a peer has blocked.
-            while done.recv_timeout(Duration::from_millis(2))
-                == Err(mpsc::RecvTimeoutError::Timeout)
-            {
-                kick::kick(&thread);
-            }
-            let _ = thread.join();
+    pub(crate) fn join(&self) {
+        let mut threads = self.threads.lock();
+        self.changed.notify_all();
+        self.kick_while(&mut threads, |thread| !matches!(thread.phase, Phase::Done));
+        threads.drain(..).for_each(|thread| _ = thread.handle.join());
+    }
+
+    fn kick_while(&self, threads: &mut MutexGuard<Vec<Thread>>, is_late: impl Fn(&Thread) -> bool) {
+        while threads.iter().filter(|it| is_late(it)).inspect(|it| kick::kick(&it.handle)).count()
+            > 0
+        {
+            self.changed.wait_for(threads, KICK_AGAIN);
         }
     }
-}
 
-fn run_vcpu(vcpu: &mut VcpuFd, bus: &Bus, run: &Run) -> Result {
-    kick::allow_on_this_thread()?;
-    let guard = halt_guard::period().map(kick::Ticker::start).transpose()?;
-    while !run.is_over() {
-        let exit = match vcpu.run() {
-            Err(error) if matches!(error.errno(), EINTR | EAGAIN) => {
-                if guard.is_some() {
-                    halt_guard::wake(vcpu)?;
+    fn drive(
+        &self,
+        index: usize,
+        vcpu: &mut VcpuFd,
+        is_in_guest: &AtomicBool,
+        bus: &Bus,
+        run: &Run,
+    ) -> Result {
+        kick::allow_on_this_thread()?;
+        let guard = halt_guard::period().map(kick::Ticker::start).transpose()?;
+        while !run.is_over() {
+            // Set before the look at `holds`, so that one of the two sides sees the other.
+            is_in_guest.store(true, SeqCst);
+            let exit = (self.holds.load(SeqCst) == 0).then(|| vcpu.run());
+            is_in_guest.store(false, std::sync::atomic::Ordering::Release);
+            match exit {
+                None => self.stay_held(index, x86::hold(vcpu)?, run),
+                Some(Err(error)) if matches!(error.errno(), EINTR | EAGAIN) => {
+                    guard.iter().try_for_each(|_| halt_guard::wake(vcpu))?;
                 }
-                continue;
+                Some(exit) => match exit::handle(exit.doing("run a vCPU")?, bus, &run.counters)? {
+                    Next::Resume => {}
+                    Next::Ports => x86::serve_ports(vcpu, bus)?,
+                    Next::End(ending) => run.end(ending),
+                    Next::Stuck(why) => run.end(x86::cannot_run(vcpu, &why)),
+                },
             }
-            exit => exit.doing("run a vCPU")?,
-        };
-        match handle(exit, bus, &run.counters)? {
-            Next::Resume => {}
-            Next::Ports => x86::serve_ports(vcpu, bus)?,
-            Next::End(ending) => run.end(ending),
-            Next::Stuck(why) => run.end(x86::cannot_run(vcpu, &why)),
         }
-    }
-    Ok(())
-}
-
-#[derive(Debug)]
-enum Next {
-    Resume,
-    /// The exit does not tell a wide port access from a string of narrow ones; the vCPU does.
-    Ports,
-    End(Ending),
-    /// KVM cannot go on with this guest, for this reason.
-    Stuck(String),
-}
-
-fn handle(exit: VcpuExit, bus: &Bus, counters: &Counters) -> Result<Next> {
-    Ok(match exit {
-        VcpuExit::MmioWrite(address, data) => {
-            counters.mmio_exits.count();
-            bus.write(Space::Memory, address, data)?;
-            Next::Resume
-        }
-        VcpuExit::MmioRead(address, data) => {
-            counters.mmio_exits.count();
-            bus.read(Space::Memory, address, data)?;
-            Next::Resume
-        }
-        VcpuExit::IoIn(..) | VcpuExit::IoOut(..) => {
-            counters.port_exits.count();
-            Next::Ports
-        }
-        VcpuExit::Intr => Next::Resume,
-        VcpuExit::Shutdown => Next::End(Ending::TripleFault),
-        VcpuExit::InternalError => Next::Stuck("it could not emulate an instruction".into()),
-        VcpuExit::FailEntry(reason, _) => {
-            Next::Stuck(format!("the CPU refused entry ({reason:#x})"))
-        }
-        other => Next::Stuck(format!("unexpected exit {other:?}")),
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn memory_where_nothing_is_reads_all_ones_and_counts() {
-        let (bus, counters, mut data) = (Bus::default(), Counters::default(), [0; 4]);
-        let next = handle(VcpuExit::MmioRead(u64::MAX, &mut data), &bus, &counters).unwrap();
-        assert!(matches!(next, Next::Resume));
-        assert_eq!((data, counters.mmio_exits.get()), ([0xff; 4], 1));
+        Ok(())
     }
 
-    #[test]
-    fn an_exit_that_nobody_asked_for_ends_the_run_by_name() {
-        let next = handle(VcpuExit::Nmi, &Bus::default(), &Counters::default()).unwrap();
-        assert!(matches!(next, Next::Stuck(why) if why.contains("Nmi")));
+    fn stay_held(&self, index: usize, registers: Registers, run: &Run) {
+        let mut threads = self.threads.lock();
+        threads[index].phase = Phase::Held(registers);
+        self.changed.notify_all();
+        self.changed.wait_while(&mut threads, |_| self.holds.load(SeqCst) > 0 && !run.is_over());
+        threads[index].phase = Phase::Running;
     }
 }

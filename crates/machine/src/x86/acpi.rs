@@ -26,6 +26,7 @@ const NO_CMOS_CLOCK: u16 = 1 << 5;
 pub(super) fn write_tables(
     ram: &GuestMemoryMmap,
     cpus: u8,
+    serial_ports: usize,
     windows: &Windows,
 ) -> Result<(), Error> {
     let mut next = layout::ACPI.start + Rsdp::len() as u64;
@@ -34,7 +35,7 @@ pub(super) fn write_tables(
         next = address + bytes.len() as u64;
         put(ram, address, &bytes).map(|()| address)
     };
-    let dsdt = place(&dsdt(cpus, windows))?;
+    let dsdt = place(&dsdt(cpus, serial_ports, windows))?;
     let mut xsdt = XSDT::new(OEM, TABLE, 1);
     xsdt.add_entry(place(&fadt(dsdt))?);
     xsdt.add_entry(place(&madt(cpus))?);
@@ -68,7 +69,7 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
-fn dsdt(cpus: u8, windows: &Windows) -> Sdt {
+fn dsdt(cpus: u8, serial_ports: usize, windows: &Windows) -> Sdt {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, TABLE, 1);
     let mut device = |name: &str, id: &dyn Aml, unique: u8, resources: Vec<&dyn Aml>| {
         let (id, unique) = (Name::new("_HID".into(), id), Name::new("_UID".into(), &unique));
@@ -96,15 +97,18 @@ fn dsdt(cpus: u8, windows: &Windows) -> Sdt {
             &memory(AddressSpaceCacheable::Cacheable, &windows.memory64),
         ],
     );
-    device(
-        "COM1",
-        &EISAName::new("PNP0501"),
-        0,
-        vec![
-            &ports(layout::COM1_PORT, layout::COM1_PORTS),
-            &aml::Interrupt::new(true, true, false, false, layout::COM1_LINE),
-        ],
-    );
+    for (index, (port, line)) in (0..).zip(layout::SERIAL).take(serial_ports) {
+        let (registers, edge) = (
+            ports(port, layout::SERIAL_REGISTERS),
+            aml::Interrupt::new(true, true, false, false, line),
+        );
+        device(
+            &format!("COM{}", index + 1),
+            &EISAName::new("PNP0501"),
+            index,
+            vec![&registers, &edge],
+        );
+    }
     device("PEVT", &"QEMU0001", 0, vec![&ports(layout::PVPANIC_PORT, 1)]);
     (0..cpus).for_each(|id| device(&format!("C{id:03}"), &"ACPI0007", id, Vec::new()));
 

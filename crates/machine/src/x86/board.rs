@@ -9,7 +9,8 @@ use kvm_bindings::{
 use tandem_devices::bus::{Bus, Space};
 use tandem_devices::pci::{CONFIG_PORTS, Function, Root, Windows};
 use tandem_devices::power::{PowerPort, Switch};
-use tandem_devices::serial::{SerialOptions, SerialPort};
+use tandem_devices::serial::SerialPort;
+use tandem_devices::stream::Stream;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::layout;
@@ -19,13 +20,14 @@ use crate::{Ending, Error};
 /// The IOAPIC's pins, which are the first routes.
 pub(crate) const LEGACY_LINES: u32 = 24;
 
-/// Makes the bus, with `functions` in the PCI slots from 1 on. Returns COM1 with it.
+/// Makes the bus, with `functions` in the PCI slots from 1 on. Each stream gets a serial port.
 pub(crate) fn wire(
     vm: &Arc<Vm>,
     windows: Windows,
-    serial: SerialOptions,
+    serial: Vec<Arc<Stream>>,
+    is_linux: bool,
     functions: Vec<Arc<dyn Function>>,
-) -> Result<(Arc<Bus>, Arc<SerialPort>), Error> {
+) -> Result<Arc<Bus>, Error> {
     let bus = Arc::new(Bus::default());
     for (port, switch) in [
         (layout::SLEEP_PORT, Switch::AcpiSleep),
@@ -44,9 +46,11 @@ pub(crate) fn wire(
         CONFIG_PORTS.end - CONFIG_PORTS.start,
         Arc::new(root),
     );
-    let com1 = Arc::new(SerialPort::new(vm.clone(), layout::COM1_LINE, serial));
-    bus.insert(Space::Ports, layout::COM1_PORT.into(), layout::COM1_PORTS.into(), com1.clone());
-    Ok((bus, com1))
+    for (stream, (port, line)) in serial.into_iter().zip(layout::SERIAL) {
+        let device = SerialPort::new(vm.clone(), line, stream, is_linux);
+        bus.insert(Space::Ports, port.into(), layout::SERIAL_REGISTERS.into(), device);
+    }
+    Ok(bus)
 }
 
 /// The routes that KVM starts with: each line to the IOAPIC, and the first 16 to the PICs too.

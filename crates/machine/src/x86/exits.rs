@@ -3,8 +3,9 @@
 use kvm_bindings::{KVM_EXIT_IO, KVM_EXIT_IO_IN, kvm_run};
 use kvm_ioctls::VcpuFd;
 use tandem_devices::bus::{Bus, Space};
-use tandem_devices::host::Result;
+use tandem_devices::host::{Doing, Result};
 
+use crate::kvm::vcpu::Registers;
 use crate::{Error, Virtualization};
 
 /// Serves the port access that `vcpu` has just left for, element by element if it is a string.
@@ -46,4 +47,19 @@ pub(crate) fn cannot_run(vcpu: &VcpuFd, why: &str) -> Error {
         }
     };
     Error::Kvm(format!("KVM stopped the guest{place}: {why}. {advice}"))
+}
+
+/// Prepares `vcpu` for a pause, and returns its registers.
+pub(crate) fn hold(vcpu: &VcpuFd) -> Result<Registers> {
+    // Keeps Linux from reporting the pause as a lock-up. It fails for a guest without kvmclock.
+    let _ = vcpu.kvmclock_ctrl();
+    let action = "read a vCPU's registers";
+    let (regs, sregs) = (vcpu.get_regs().doing(action)?, vcpu.get_sregs().doing(action)?);
+    macro_rules! named {
+        ($($from:ident: $($name:ident)*;)*) => { vec![$($((stringify!($name), $from.$name),)*)*] };
+    }
+    Ok(named! {
+        regs: rip rflags rax rbx rcx rdx rsi rdi rsp rbp r8 r9 r10 r11 r12 r13 r14 r15;
+        sregs: cr0 cr2 cr3 cr4 efer;
+    })
 }

@@ -35,9 +35,9 @@ pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
 pub(super) const KVM_TSS: usize = 0xfffb_d000;
 
 pub(super) const KEYBOARD_PORT: u16 = 0x64;
-pub(super) const COM1_PORT: u16 = 0x3f8;
-pub(super) const COM1_PORTS: u8 = 8;
-pub(super) const COM1_LINE: u32 = 4;
+/// The first port and the line of COM1 and COM2.
+pub(super) const SERIAL: [(u16, u32); 2] = [(0x3f8, 4), (0x2f8, 3)];
+pub(super) const SERIAL_REGISTERS: u8 = 8;
 pub(super) const PVPANIC_PORT: u16 = 0x505;
 pub(super) const SLEEP_PORT: u16 = 0x600;
 pub(super) const RESET_PORT: u16 = 0x601;

@@ -16,7 +16,7 @@ use vm_memory::GuestMemoryMmap;
 
 pub(crate) use board::{LEGACY_LINES, legacy_routes, refine, wire};
 pub(crate) use cpuid::has_virtualization_extensions;
-pub(crate) use exits::{cannot_run, serve_ports};
+pub(crate) use exits::{cannot_run, hold, serve_ports};
 
 use crate::kvm::vm::Vm;
 use crate::{Config, Error, Virtualization};
@@ -53,11 +53,12 @@ impl Guest {
         kvm: &Kvm,
         vm: &Vm,
         cpus: u32,
+        serial_ports: usize,
     ) -> Result<(Vec<VcpuFd>, Windows), Error> {
         let cpuid = cpuid::Template::new(kvm)?;
         let windows = layout::pci_windows(self.memory, cpuid.address_bits())?;
         let cpus = u8::try_from(cpus).map_err(|error| Error::Config(error.to_string()))?;
-        acpi::write_tables(&self.ram, cpus, &windows)?;
+        acpi::write_tables(&self.ram, cpus, serial_ports, &windows)?;
         vm.fd.set_tss_address(layout::KVM_TSS).doing("place KVM's task state segment")?;
         vm.fd.create_irq_chip().doing("create the interrupt controllers")?;
         let mut vcpus = Vec::new();

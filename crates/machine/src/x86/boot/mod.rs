@@ -72,7 +72,8 @@ pub(super) fn load(config: &Config) -> Result<Guest, Error> {
     let kernel = Input::open("kernel", &config.kernel)?;
     let image = Image::read(&kernel)?;
     let initrd = config.initrd.as_ref().map(|path| Input::open("initrd", path)).transpose()?;
-    let cmdline = cmdline(&config.cmdline, image.cmdline_limit)?;
+    let cmdline =
+        cmdline(&config.init_arguments(image.is_linux), &config.cmdline, image.cmdline_limit)?;
     let initrd_range = place_initrd(&image, &kernel, initrd.as_ref(), config.memory)?;
 
     let ram = allocate(config.memory)?;
@@ -103,12 +104,12 @@ fn allocate(size: u64) -> Result<GuestMemoryMmap, Error> {
 }
 
 /// Ours come first: the user's then win, and what follows a `--` stays last.
-fn cmdline(added: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
+fn cmdline(for_init: &str, added: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
     if added.contains(&0) {
         return Err(Error::Config("the kernel command line holds a NUL byte".into()));
     }
     let separator: &[u8] = if added.is_empty() { b"" } else { b" " };
-    let whole = [DEFAULT_CMDLINE, separator, added].concat();
+    let whole = [DEFAULT_CMDLINE, for_init.as_bytes(), separator, added].concat();
     if whole.len() > limit {
         let (length, ours) = (whole.len(), whole.len() - added.len());
         return Err(Error::Config(format!(

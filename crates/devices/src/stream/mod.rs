@@ -1,0 +1,222 @@
+//! Bounded queues of bytes between the host and a guest's serial port or virtio console.
+
+mod transcript;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tandem_link::Signal;
+
+use transcript::Transcript;
+
+/// Typed bytes that wait for the guest; past this, the typist waits.
+const INPUT_BACKLOG: usize = 1 << 20;
+/// Unread output at which a lossless stream makes the guest wait.
+const OUTPUT_BACKLOG: usize = 64 << 10;
+
+/// Why a wait on a stream came back empty-handed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unmet {
+    /// The guest has ended.
+    Closed,
+    /// The deadline passed.
+    TimedOut,
+}
+
+/// The device on a stream's far side.
+pub(crate) trait Pump: Send + Sync {
+    /// There is input, or room for output. Called without the stream's lock.
+    fn pump(&self);
+}
+
+#[derive(Default)]
+struct State {
+    input: VecDeque<u8>,
+    output: Transcript,
+    is_closed: bool,
+}
+
+/// Both directions. It outlives the device, so that output can be read after the guest's end.
+#[derive(Default)]
+pub struct Stream {
+    lossless: bool,
+    /// Raised at each output and at the close: a way to wait on several streams.
+    news: Option<Arc<Signal>>,
+    device: OnceLock<Weak<dyn Pump>>,
+    state: Mutex<State>,
+    has_output: Condvar,
+    has_output_room: Condvar,
+    has_input_room: Condvar,
+}
+
+/// The host's side.
+impl Stream {
+    /// A `lossless` stream makes the guest wait for the reader; another drops old output.
+    pub fn new(lossless: bool, news: Option<Arc<Signal>>) -> Arc<Self> {
+        Arc::new(Self { lossless, news, ..Self::default() })
+    }
+
+    /// Waits for output, and reads up to `most` bytes of it.
+    pub fn read(&self, most: usize, deadline: Option<Instant>) -> Result<Vec<u8>, Unmet> {
+        let mut state = self.state.lock();
+        while state.output.unread() == 0 {
+            wait(&self.has_output, &mut state, deadline)?;
+        }
+        let bytes = state.output.read(most);
+        self.made_room(&mut state);
+        Ok(bytes)
+    }
+
+    /// Waits for `text` in the unread output, and reads to its end. A wait that fails reads
+    /// nothing, except what it must to keep a lossless stream moving.
+    pub fn read_through(&self, text: &[u8], deadline: Option<Instant>) -> Result<Vec<u8>, Unmet> {
+        let (mut state, mut searched) = (self.state.lock(), 0);
+        loop {
+            if let Some(end) = state.output.find(text, searched) {
+                let bytes = state.output.read_to(end);
+                self.made_room(&mut state);
+                return Ok(bytes);
+            }
+            searched = state.output.end().saturating_sub(text.len());
+            if self.is_full(&state) && !state.output.read_to(searched).is_empty() {
+                self.made_room(&mut state);
+                // The lock was let go, so look again; but a flood must not outlast the deadline.
+                if deadline.is_none_or(|at| Instant::now() < at) {
+                    continue;
+                }
+            }
+            wait(&self.has_output, &mut state, deadline)?;
+        }
+    }
+
+    /// The last `count` bytes of output, read or not.
+    pub fn tail(&self, count: usize) -> Vec<u8> {
+        self.state.lock().output.tail(count)
+    }
+
+    /// Waits for room, and queues the start of `bytes` for the guest.
+    pub fn write(&self, bytes: &[u8], deadline: Option<Instant>) -> Result<usize, Unmet> {
+        let mut state = self.state.lock();
+        while state.input.len() == INPUT_BACKLOG || state.is_closed {
+            wait(&self.has_input_room, &mut state, deadline)?;
+        }
+        let count = bytes.len().min(INPUT_BACKLOG - state.input.len());
+        state.input.extend(&bytes[..count]);
+        self.wake_device(&mut state);
+        Ok(count)
+    }
+
+    /// Ends every wait. Output stays readable.
+    pub fn close(&self) {
+        self.state.lock().is_closed = true;
+        for waiters in [&self.has_output, &self.has_output_room, &self.has_input_room] {
+            waiters.notify_all();
+        }
+        self.news.iter().for_each(|news| news.raise());
+    }
+
+    fn is_full(&self, state: &State) -> bool {
+        self.lossless && state.output.unread() >= OUTPUT_BACKLOG
+    }
+
+    fn made_room(&self, state: &mut MutexGuard<State>) {
+        if self.lossless {
+            self.has_output_room.notify_all();
+            self.wake_device(state);
+        }
+    }
+
+    fn wake_device(&self, state: &mut MutexGuard<State>) {
+        MutexGuard::unlocked(state, || {
+            self.device.get().and_then(Weak::upgrade).map(|it| it.pump())
+        });
+    }
+}
+
+/// The device's side. It may hold its own lock in all but [`Self::wait_for_room`].
+impl Stream {
+    pub(crate) fn connect(&self, device: Weak<dyn Pump>) {
+        self.device.get_or_init(|| device);
+    }
+
+    /// Never waits, so ask for room in between.
+    pub(crate) fn push_output(&self, bytes: &[u8]) {
+        let mut state = self.state.lock();
+        state.output.push(bytes);
+        self.news.iter().for_each(|news| news.raise());
+        self.has_output.notify_all();
+    }
+
+    pub(crate) fn has_room(&self) -> bool {
+        !self.is_full(&self.state.lock())
+    }
+
+    pub(crate) fn wait_for_room(&self) {
+        self.has_output_room
+            .wait_while(&mut self.state.lock(), |it| self.is_full(it) && !it.is_closed);
+    }
+
+    /// If there is input, shows `take` its start. That returns how much it took, as does this.
+    pub(crate) fn offer_input(&self, take: impl FnOnce(&[u8]) -> usize) -> usize {
+        let input = &mut self.state.lock().input;
+        let count = if input.is_empty() { 0 } else { take(input.as_slices().0) };
+        input.drain(..count);
+        // Waking the typist for every byte would cost more than the bytes.
+        if count > 0 && input.len() < INPUT_BACKLOG / 2 {
+            self.has_input_room.notify_all();
+        }
+        count
+    }
+}
+
+fn wait(
+    change: &Condvar,
+    state: &mut MutexGuard<State>,
+    deadline: Option<Instant>,
+) -> Result<(), Unmet> {
+    match deadline {
+        _ if state.is_closed => return Err(Unmet::Closed),
+        Some(at) if at <= Instant::now() => return Err(Unmet::TimedOut),
+        Some(at) => _ = change.wait_until(state, at),
+        None => change.wait(state),
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_wait_reads_nothing_and_a_match_is_read_once() {
+        let (stream, now) = (Stream::new(false, None), Some(Instant::now()));
+        stream.push_output(b"one two tw");
+        assert_eq!(stream.read_through(b"three", now), Err(Unmet::TimedOut));
+        assert_eq!(stream.read_through(b"two", now).unwrap(), b"one two");
+        assert_eq!(stream.read_through(b"two", now), Err(Unmet::TimedOut));
+        stream.push_output(b"o");
+        stream.close();
+        assert_eq!(stream.read_through(b"two", None).unwrap(), b" two");
+        assert_eq!(stream.read(1, None), Err(Unmet::Closed));
+        assert_eq!(stream.tail(7), b"two two");
+    }
+
+    #[test]
+    fn a_wait_finds_its_text_behind_any_amount_of_output() {
+        for lossless in [false, true] {
+            let stream = Stream::new(lossless, None);
+            std::thread::scope(|scope| {
+                let waiter = scope.spawn(|| stream.read_through(b"needle", None).unwrap());
+                for _ in 0..3000 {
+                    stream.push_output(&[b'n'; 1000]);
+                    stream.wait_for_room();
+                }
+                b"needle".chunks(1).for_each(|byte| stream.push_output(byte));
+                let read = waiter.join().unwrap();
+                assert!(read.ends_with(b"nneedle") && read.len() <= 1 << 20);
+            });
+        }
+    }
+}

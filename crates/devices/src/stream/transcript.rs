@@ -1,0 +1,56 @@
+use std::collections::VecDeque;
+
+/// The latest output of a guest, and how far the host has read. Places count from the first byte
+/// that there ever was.
+#[derive(Default)]
+pub(super) struct Transcript {
+    bytes: VecDeque<u8>,
+    /// The place of `bytes[0]`.
+    first: usize,
+    read: usize,
+}
+
+impl Transcript {
+    /// Past this, the oldest bytes go, read or not.
+    const CAPACITY: usize = 1 << 20;
+
+    pub(super) fn push(&mut self, bytes: &[u8]) {
+        let excess = (self.bytes.len() + bytes.len()).saturating_sub(Self::CAPACITY);
+        let dropped = self.bytes.drain(..excess.min(self.bytes.len())).len();
+        self.bytes.extend(bytes);
+        self.first += dropped;
+        self.read = self.read.max(self.first);
+    }
+
+    pub(super) fn end(&self) -> usize {
+        self.first + self.bytes.len()
+    }
+
+    pub(super) fn unread(&self) -> usize {
+        self.end() - self.read
+    }
+
+    /// The place just after the first unread `text` that starts at `from` or later.
+    pub(super) fn find(&self, text: &[u8], from: usize) -> Option<usize> {
+        let from = from.max(self.read);
+        let is_at = |at: &usize| self.bytes.range(at - self.first..).take(text.len()).eq(text);
+        (from..=self.end()).find(is_at).map(|at| at + text.len())
+    }
+
+    /// Reads on, for at most `count` bytes.
+    pub(super) fn read(&mut self, count: usize) -> Vec<u8> {
+        let bytes: Vec<u8> =
+            self.bytes.range(self.read - self.first..).take(count).copied().collect();
+        self.read += bytes.len();
+        bytes
+    }
+
+    pub(super) fn read_to(&mut self, place: usize) -> Vec<u8> {
+        self.read(place.saturating_sub(self.read))
+    }
+
+    /// The last `count` bytes, read or not.
+    pub(super) fn tail(&self, count: usize) -> Vec<u8> {
+        self.bytes.range(self.bytes.len().saturating_sub(count)..).copied().collect()
+    }
+}

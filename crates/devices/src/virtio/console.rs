@@ -1,0 +1,107 @@
+//! A virtio console with one named port on a [`Stream`]. Linux makes such a port a plain
+//! character device, with none of a terminal's meddling.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use vm_memory::GuestMemoryMmap;
+
+use super::queues::QUEUE_SIZE;
+use super::{Backend, Identity, Queues};
+use crate::host::Result;
+use crate::stream::{Pump, Stream};
+
+const RECEIVE: usize = 0;
+const TRANSMIT: usize = 1;
+const CONTROL_RECEIVE: usize = 2;
+const CONTROL_TRANSMIT: usize = 3;
+
+const MULTIPORT: u32 = 1 << 1;
+
+const DEVICE_READY: u8 = 0;
+const PORT_ADD: u8 = 1;
+const PORT_READY: u8 = 3;
+const PORT_OPEN: u8 = 6;
+const PORT_NAME: u8 = 7;
+
+/// The device. It needs no thread: it never waits, and goes on when the stream has room.
+pub struct VirtioConsole {
+    queues: Queues,
+    stream: Arc<Stream>,
+    name: &'static str,
+    /// Control messages for the guest. Its lock also keeps the bytes in order.
+    owed: Mutex<VecDeque<Vec<u8>>>,
+}
+
+impl VirtioConsole {
+    /// The guest finds the port by `name`.
+    pub fn new(ram: GuestMemoryMmap, stream: Arc<Stream>, name: &'static str) -> Result<Arc<Self>> {
+        let console =
+            Arc::new(Self { queues: Queues::new(ram, 4)?, stream, name, owed: Mutex::default() });
+        console.stream.connect(Arc::downgrade(&console) as _);
+        Ok(console)
+    }
+
+    /// What to say to a control message. Each is about port 0.
+    fn replies(&self, message: &[u8]) -> Option<VecDeque<Vec<u8>>> {
+        let reply = |event| vec![0, 0, 0, 0, event, 0, 1, 0];
+        match *message {
+            [_, _, _, _, DEVICE_READY, 0, 1, 0] => Some([reply(PORT_ADD)].into()),
+            // Open comes first, so that a port that has its name can be read.
+            [0, 0, 0, 0, PORT_READY, 0, 1, 0] => {
+                Some([reply(PORT_OPEN), [&reply(PORT_NAME), self.name.as_bytes()].concat()].into())
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Pump for VirtioConsole {
+    fn pump(&self) {
+        let mut owed = self.owed.lock();
+        let queues = &self.queues;
+        for request in (0..QUEUE_SIZE).map_while(|_| queues.take(CONTROL_TRANSMIT)) {
+            if let Some(replies) = self.replies(&request.bytes) {
+                *owed = replies;
+            }
+            queues.complete(request, &[]);
+        }
+        while let Some((reply, request)) =
+            owed.front().and_then(|it| Some((it, queues.take(CONTROL_RECEIVE)?)))
+        {
+            queues.complete(request, reply);
+            owed.pop_front();
+        }
+        for request in
+            (0..QUEUE_SIZE).map_while(|_| self.stream.has_room().then(|| queues.take(TRANSMIT))?)
+        {
+            self.stream.push_output(&request.bytes);
+            queues.complete(request, &[]);
+        }
+        let deliver = |input: &[u8]| {
+            queues.take(RECEIVE).map_or(0, |request| queues.complete(request, input))
+        };
+        while self.stream.offer_input(deliver) > 0 {}
+    }
+}
+
+impl Backend for VirtioConsole {
+    fn identity(&self) -> Identity {
+        // No size, and one port.
+        Identity {
+            kind: 3,
+            class: 0x0780,
+            features: MULTIPORT,
+            config: vec![0, 0, 0, 0, 1, 0, 0, 0],
+        }
+    }
+
+    fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
+    fn notified(&self) {
+        self.pump();
+    }
+}

@@ -1,0 +1,240 @@
+//! The PCI transport of virtio 1, with MSI-X alone.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use virtio_queue::QueueT;
+
+use super::queues::NO_VECTOR;
+use super::{Backend, Identity};
+use crate::host::{Host, Result};
+use crate::pci::{Bar, BarKind, Control, Description, Function, Gate, MsixTable};
+use crate::shortcut::Irqfd;
+
+const REGISTER_BAR: usize = 0;
+const MSIX_BAR: usize = 1;
+
+/// Where each structure is in BAR 0.
+const COMMON: u32 = 0x000;
+const COMMON_SIZE: u32 = 0x38;
+const INTERRUPT_STATUS: u32 = 0x100;
+const NOTIFY: u32 = 0x200;
+const DEVICE_CONFIG: u32 = 0x400;
+
+const VERSION_1: u64 = 1 << 32;
+const FEATURES_OK: u8 = 8;
+
+/// The registers that the backend does not see.
+#[derive(Default)]
+struct Selection {
+    device_features_half: u32,
+    driver_features_half: u32,
+    driver_features: [u32; 2],
+    config_vector: Option<u16>,
+    queue: u16,
+}
+
+struct State {
+    selection: Selection,
+    msix: MsixTable,
+    irqfds: Vec<Irqfd>,
+}
+
+/// A [`Backend`] as a PCI function.
+pub struct VirtioPci {
+    host: Arc<dyn Host>,
+    backend: Arc<dyn Backend>,
+    identity: Identity,
+    vectors: u16,
+    state: Mutex<State>,
+}
+
+impl VirtioPci {
+    /// In its state after a reset.
+    pub fn new(host: Arc<dyn Host>, backend: Arc<dyn Backend>) -> Arc<Self> {
+        let interrupts = &backend.queues().interrupts;
+        let irqfds = interrupts.iter().map(|signal| Irqfd::new(&*host, signal.clone())).collect();
+        let vectors = u16::try_from(interrupts.len()).unwrap_or(0);
+        let state = Mutex::new(State {
+            selection: Selection::default(),
+            msix: MsixTable::new(vectors),
+            irqfds,
+        });
+        Arc::new(Self { host, identity: backend.identity(), backend, vectors, state })
+    }
+
+    fn features(&self) -> u64 {
+        VERSION_1 | u64::from(self.identity.features)
+    }
+
+    fn change_msix(&self, change: impl FnOnce(&mut MsixTable)) -> Result {
+        let State { msix, irqfds, .. } = &mut *self.state.lock();
+        change(msix);
+        let mut irqfds = irqfds.iter_mut().enumerate();
+        irqfds.try_for_each(|(vector, irqfd)| irqfd.update(&*self.host, msix.gate(vector).msi()))
+    }
+
+    /// The common configuration structure, field by field.
+    fn common(&self) -> Vec<u8> {
+        let Selection {
+            device_features_half,
+            driver_features_half,
+            driver_features,
+            config_vector,
+            queue,
+        } = self.state.lock().selection;
+        let state = self.backend.queues().state.lock();
+        let offered =
+            self.features().checked_shr(device_features_half.saturating_mul(32)).unwrap_or(0);
+        let accepted = driver_features.get(driver_features_half as usize).copied().unwrap_or(0);
+        let mut fields: Vec<(u64, usize)> = vec![
+            (device_features_half.into(), 4),
+            (offered, 4),
+            (driver_features_half.into(), 4),
+            (accepted.into(), 4),
+            (config_vector.unwrap_or(NO_VECTOR).into(), 2),
+            (state.queues.len() as u64, 2),
+            // With the configuration's generation, which stays 0.
+            (state.status.into(), 2),
+            (queue.into(), 2),
+        ];
+        if let Some((ring, vector)) = state.queues.get(usize::from(queue)) {
+            // All queues share one address to notify, at offset 0.
+            fields.extend([
+                (ring.size().into(), 2),
+                ((*vector).into(), 2),
+                (ring.ready().into(), 2),
+                (0, 2),
+            ]);
+            fields
+                .extend([ring.desc_table(), ring.avail_ring(), ring.used_ring()].map(|at| (at, 8)));
+        }
+        fields
+            .into_iter()
+            .flat_map(|(value, width)| value.to_le_bytes().into_iter().take(width))
+            .collect()
+    }
+
+    fn write_common(&self, offset: u64, data: &[u8]) {
+        let selection = &mut self.state.lock().selection;
+        let known = |vector: u16| (vector < self.vectors).then_some(vector);
+        match (offset, data) {
+            (0x00, &[a, b, c, d]) => {
+                selection.device_features_half = u32::from_le_bytes([a, b, c, d])
+            }
+            (0x08, &[a, b, c, d]) => {
+                selection.driver_features_half = u32::from_le_bytes([a, b, c, d])
+            }
+            (0x0c, &[a, b, c, d]) => {
+                if let Some(half) =
+                    selection.driver_features.get_mut(selection.driver_features_half as usize)
+                {
+                    *half = u32::from_le_bytes([a, b, c, d]);
+                }
+            }
+            (0x10, &[a, b]) => selection.config_vector = known(u16::from_le_bytes([a, b])),
+            (0x14, [0]) => {
+                *selection = Selection::default();
+                self.backend.queues().reset();
+            }
+            (0x14, &[status]) => {
+                let [low, high] = selection.driver_features.map(u64::from);
+                let agreed = (high << 32 | low) & (VERSION_1 | !self.features()) == VERSION_1;
+                self.backend.queues().state.lock().status =
+                    if agreed { status } else { status & !FEATURES_OK };
+            }
+            (0x16, &[a, b]) => selection.queue = u16::from_le_bytes([a, b]),
+            _ => {
+                let mut state = self.backend.queues().state.lock();
+                let Some((ring, vector)) = state.queues.get_mut(usize::from(selection.queue))
+                else {
+                    return;
+                };
+                let words = data.as_chunks().0.iter().map(|&word| Some(u32::from_le_bytes(word)));
+                let mut halves = (offset % 8 == 4).then_some(None).into_iter().chain(words);
+                let (low, high) = (halves.next().flatten(), halves.next().flatten());
+                match (offset, data) {
+                    (0x18, &[a, b]) => ring.set_size(u16::from_le_bytes([a, b])),
+                    (0x1a, &[a, b]) => {
+                        *vector = known(u16::from_le_bytes([a, b])).unwrap_or(NO_VECTOR)
+                    }
+                    (0x1c, [1, 0]) => ring.set_ready(true),
+                    (0x20 | 0x24, _) => ring.set_desc_table_address(low, high),
+                    (0x28 | 0x2c, _) => ring.set_avail_ring_address(low, high),
+                    (0x30 | 0x34, _) => ring.set_used_ring_address(low, high),
+                    _ => {}
+                }
+            }
+        }
+    }
+}
+
+/// A `virtio_pci_cap` from its type on, for a structure in BAR 0.
+fn capability(kind: u8, offset: u32, length: u32, more: &[u8]) -> Vec<u8> {
+    [&[kind, 0, 0, 0, 0], &offset.to_le_bytes()[..], &length.to_le_bytes(), more].concat()
+}
+
+/// What lies past the end of `structure` reads as zero.
+fn copy_from(structure: &[u8], offset: u64, data: &mut [u8]) {
+    let bytes = structure.iter().skip(usize::try_from(offset).unwrap_or(usize::MAX));
+    data.iter_mut().zip(bytes.chain(std::iter::repeat(&0))).for_each(|(out, &byte)| *out = byte);
+}
+
+impl Function for VirtioPci {
+    fn describe(&self) -> Description {
+        let bar = |index| Bar { index, kind: BarKind::Memory32, size: MsixTable::BAR_SIZE };
+        let config_size =
+            u32::try_from(self.identity.config.len()).unwrap_or(0).next_multiple_of(4);
+        Description {
+            id: (0x1af4, 0x1040 + self.identity.kind),
+            subsystem: (0x1af4, 0x1100),
+            class: self.identity.class,
+            revision: 1,
+            bars: vec![bar(REGISTER_BAR), bar(MSIX_BAR)],
+            msix: Some((1, self.vectors)),
+            vendor_capabilities: vec![
+                capability(1, COMMON, COMMON_SIZE, &[]),
+                capability(2, NOTIFY, 4, &[0; 4]),
+                capability(3, INTERRUPT_STATUS, 4, &[]),
+                capability(4, DEVICE_CONFIG, config_size, &[]),
+            ],
+        }
+    }
+
+    fn set_control(&self, control: Control) -> Result {
+        self.change_msix(|msix| msix.control = control)
+    }
+
+    fn place_bar(&self, _bar: usize, _address: Option<u64>) -> Result {
+        Ok(())
+    }
+
+    fn read_bar(&self, bar: usize, offset: u64, data: &mut [u8]) -> Result {
+        if bar == MSIX_BAR {
+            let msix = &self.state.lock().msix;
+            let interrupts = self.backend.queues().interrupts.iter().enumerate();
+            let held = interrupts
+                .filter(|(vector, it)| msix.gate(*vector) == Gate::Masked && it.is_raised());
+            let pending =
+                if MsixTable::shows_pending(offset) { held.map(|it| 1 << it.0).sum() } else { 0 };
+            msix.read(offset, data, pending);
+        } else if let Some(within) = offset.checked_sub(DEVICE_CONFIG.into()) {
+            copy_from(&self.identity.config, within, data);
+        } else {
+            copy_from(&self.common(), offset, data);
+        }
+        Ok(())
+    }
+
+    fn write_bar(&self, bar: usize, offset: u64, data: &[u8]) -> Result {
+        if bar == MSIX_BAR {
+            return self.change_msix(|msix| msix.write(offset, data));
+        }
+        if offset == u64::from(NOTIFY) {
+            self.backend.notified();
+        } else {
+            self.write_common(offset, data);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! A device's virtqueues and their interrupts, as a backend uses them.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tandem_link::Signal;
+use virtio_queue::{Queue, QueueT};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+use crate::host::{Doing, Result};
+
+/// Also the most that a backend does at one notification: a hostile ring can refill itself.
+pub(super) const QUEUE_SIZE: u16 = 128;
+/// A request that brings more is passed on empty.
+const LARGEST_REQUEST: usize = 256 << 10;
+
+pub(super) const NO_VECTOR: u16 = 0xffff;
+pub(super) const DRIVER_OK: u8 = 4;
+
+pub(super) struct State {
+    pub(super) status: u8,
+    /// Each with its MSI-X vector.
+    pub(super) queues: Vec<(Queue, u16)>,
+    /// A request from before a reset must not be completed after it.
+    resets: u64,
+}
+
+/// Buffers that the guest has handed over.
+pub(super) struct Request {
+    /// The content of those that the device reads.
+    pub(super) bytes: Vec<u8>,
+    /// Those that it writes.
+    room: Vec<(GuestAddress, usize)>,
+    queue: usize,
+    head: u16,
+    resets: u64,
+}
+
+/// The queues of one device.
+pub struct Queues {
+    ram: GuestMemoryMmap,
+    /// By MSI-X vector: one for each queue, and one for configuration changes.
+    pub(super) interrupts: Vec<Arc<Signal>>,
+    pub(super) state: Mutex<State>,
+}
+
+impl Queues {
+    pub(super) fn new(ram: GuestMemoryMmap, count: usize) -> Result<Self> {
+        let interrupts =
+            (0..=count).map(|_| Signal::new().map(Arc::new).doing("create an eventfd"));
+        let queue = || (Queue::new(QUEUE_SIZE).expect("the size is a power of two"), NO_VECTOR);
+        let state = State { status: 0, queues: (0..count).map(|_| queue()).collect(), resets: 0 };
+        Ok(Self { ram, interrupts: interrupts.collect::<Result<_>>()?, state: Mutex::new(state) })
+    }
+
+    pub(super) fn reset(&self) {
+        let mut state = self.state.lock();
+        for (queue, vector) in &mut state.queues {
+            queue.reset();
+            *vector = NO_VECTOR;
+        }
+        (state.status, state.resets) = (0, state.resets + 1);
+        self.interrupts.iter().for_each(|held| _ = held.take());
+    }
+
+    /// The next request in `queue`. Complete it, or the guest never gets its buffers back.
+    pub(super) fn take(&self, queue: usize) -> Option<Request> {
+        let mut state = self.state.lock();
+        let (resets, is_driven) = (state.resets, state.status & DRIVER_OK != 0);
+        let (ring, _) =
+            state.queues.get_mut(queue).filter(|it| is_driven && it.0.is_valid(&self.ram))?;
+        let chain = ring.pop_descriptor_chain(&self.ram)?;
+        let head = chain.head_index();
+        let (mut readable, mut room) = (Vec::new(), Vec::new());
+        for buffer in chain {
+            let list = if buffer.is_write_only() { &mut room } else { &mut readable };
+            list.push((buffer.addr(), buffer.len() as usize));
+        }
+        Some(Request {
+            bytes: self.gather(&readable).unwrap_or_default(),
+            room,
+            queue,
+            head,
+            resets,
+        })
+    }
+
+    fn gather(&self, buffers: &[(GuestAddress, usize)]) -> Option<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for &(address, length) in buffers {
+            let start = bytes.len();
+            bytes.resize(Some(start + length).filter(|&end| end <= LARGEST_REQUEST)?, 0);
+            self.ram.read_slice(&mut bytes[start..], address).ok()?;
+        }
+        Some(bytes)
+    }
+
+    /// Hands the buffers back with as much of `reply` as fits, and says how much that was.
+    pub(super) fn complete(&self, request: Request, reply: &[u8]) -> usize {
+        let mut state = self.state.lock();
+        if state.resets != request.resets {
+            return 0;
+        }
+        let mut written = 0;
+        for (address, length) in request.room {
+            let part = &reply[written..reply.len().min(written + length)];
+            if self.ram.write_slice(part, address).is_err() {
+                break;
+            }
+            written += part.len();
+        }
+        let (ring, vector) = &mut state.queues[request.queue];
+        // A ring that cannot be written is the guest's loss.
+        let _ = ring.add_used(&self.ram, request.head, u32::try_from(written).unwrap_or(u32::MAX));
+        self.interrupts.get(usize::from(*vector)).inspect(|interrupt| interrupt.raise());
+        written
+    }
+}

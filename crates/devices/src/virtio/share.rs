@@ -1,0 +1,83 @@
+//! A host folder over virtio-9p.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tandem_link::{Signal, Worker};
+use vm_memory::GuestMemoryMmap;
+
+use super::share_guard::GuardedServer;
+use super::{Backend, Identity, Queues};
+use crate::host::{Doing, Result};
+
+const HAS_MOUNT_TAG: u32 = 1;
+
+struct Shared {
+    queues: Queues,
+    has_work: Signal,
+    is_ending: AtomicBool,
+}
+
+/// The device. A thread of its own serves it, since a file system can block.
+pub struct VirtioShare {
+    shared: Arc<Shared>,
+    tag: Vec<u8>,
+    _worker: Worker,
+}
+
+impl VirtioShare {
+    /// `folder` must be canonical. The guest mounts it by `tag`.
+    pub fn new(
+        ram: GuestMemoryMmap,
+        folder: &Path,
+        read_only: bool,
+        tag: Vec<u8>,
+    ) -> Result<Arc<Self>> {
+        let mut server = GuardedServer::new(folder, read_only).doing("start a 9p server")?;
+        let has_work = Signal::new().doing("create an eventfd")?;
+        let shared =
+            Arc::new(Shared { queues: Queues::new(ram, 1)?, has_work, is_ending: false.into() });
+        let served = shared.clone();
+        let worker = Worker::spawn("tandem-9p", move || {
+            let Shared { queues, has_work, is_ending } = &*served;
+            while !is_ending.load(Ordering::Acquire) {
+                if let Some(request) = queues.take(0) {
+                    let reply = server.answer(&request.bytes);
+                    queues.complete(request, &reply);
+                } else {
+                    Signal::wait_for_any([has_work], None);
+                    has_work.take();
+                }
+            }
+        });
+        Ok(Arc::new(Self { shared, tag, _worker: worker.doing("start a 9p server")? }))
+    }
+}
+
+impl Backend for VirtioShare {
+    fn identity(&self) -> Identity {
+        let length = u16::try_from(self.tag.len()).unwrap_or(0).to_le_bytes();
+        Identity {
+            kind: 9,
+            class: 0x0180,
+            features: HAS_MOUNT_TAG,
+            config: [&length, &self.tag[..]].concat(),
+        }
+    }
+
+    fn queues(&self) -> &Queues {
+        &self.shared.queues
+    }
+
+    fn notified(&self) {
+        self.shared.has_work.raise();
+    }
+}
+
+impl Drop for VirtioShare {
+    fn drop(&mut self) {
+        self.shared.is_ending.store(true, Ordering::Release);
+        self.notified();
+    }
+}

@@ -1,0 +1,49 @@
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::net::SocketFlags;
+
+use super::path::{Found, Listener, SocketPath};
+use super::{Patience, wire};
+use crate::error::Doing;
+use crate::signal::poll_until;
+use crate::{Error, Signal};
+
+/// A socket for another protocol, under a link's rules: for its owner only, never in place of a
+/// live one or of another file, and removed when dropped.
+pub struct PrivateListener(Listener);
+
+impl PrivateListener {
+    /// Listens at `path`.
+    pub fn bind(path: &Path) -> Result<Self, Error> {
+        match SocketPath::new(path)?.connect_or_listen(Patience::new(None, None)) {
+            Ok(Found::Nobody(listener)) => Ok(Self(listener)),
+            Ok(_) | Err(Error::NotAMailbox) => Err(Error::InUse),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Waits for one of this user's processes to call. `None` once `stop` is raised.
+    pub fn accept(&self, stop: &Signal) -> Result<Option<UnixStream>, Error> {
+        while !stop.is_raised() {
+            let fds = [self.0.as_fd(), stop.as_fd()];
+            poll_until(&mut fds.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN)), None)
+                .doing("wait")?;
+            match rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC).map(UnixStream::from) {
+                Ok(stream) if wire::check_user(&stream).is_ok() => return Ok(Some(stream)),
+                Ok(_) | Err(rustix::io::Errno::AGAIN) => {}
+                Err(errno) => return Err(errno).doing("accept a caller"),
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Connects to a [`PrivateListener`] of this user's.
+pub fn connect_private(path: &Path) -> Result<UnixStream, Error> {
+    let stream = SocketPath::new(path)?.connect().doing("connect")?;
+    wire::check_user(&stream)?;
+    stream.set_nonblocking(false).doing("connect").map(|()| stream)
+}

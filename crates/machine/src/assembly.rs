@@ -1,0 +1,106 @@
+//! From a [`Config`] to the parts of a machine that is ready to run.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvm_ioctls::VcpuFd;
+use tandem_devices::bus::Bus;
+use tandem_devices::host::{Doing, EventLoop as _};
+use tandem_devices::mailbox::Mailbox;
+use tandem_devices::pci::Function;
+use tandem_devices::stream::Stream;
+use tandem_devices::virtio::{VirtioConsole, VirtioPci, VirtioShare};
+use tandem_link::{Membership, Signal};
+
+use crate::event_loop::EventLoop;
+use crate::kvm::vm::Vm;
+use crate::run::Run;
+use crate::{Config, Ending, Error, kvm, x86};
+
+/// The guest's agent finds its virtio port by this name.
+const AGENT_PORT: &str = "tandem.agent";
+
+/// The two ways to the guest's agent. It picks one, by what its kernel has.
+#[derive(Clone)]
+pub struct AgentPorts {
+    /// A virtio console's port, and COM2.
+    pub streams: [Arc<Stream>; 2],
+    /// Raised when either has news.
+    pub news: Arc<Signal>,
+}
+
+/// What the host keeps of a machine, also after its end.
+pub(crate) struct Handles {
+    pub(crate) run: Arc<Run>,
+    pub(crate) console: Arc<Stream>,
+    pub(crate) agent: Option<AgentPorts>,
+}
+
+/// What lives only as long as the run.
+pub(crate) struct Parts {
+    pub(crate) vcpus: Vec<VcpuFd>,
+    pub(crate) mailboxes: Vec<Arc<Mailbox>>,
+    pub(crate) bus: Arc<Bus>,
+    pub(crate) event_loop: EventLoop,
+    pub(crate) vm: Arc<Vm>,
+    pub(crate) links: Vec<Membership>,
+}
+
+/// Whatever can be refused is refused before a link is touched, so that a start that fails does
+/// not disturb a peer.
+pub(crate) fn assemble(
+    config: &Config,
+    deadline: Option<Instant>,
+) -> Result<(Parts, Handles), Error> {
+    config.check()?;
+    let shares =
+        config.shares.iter().map(|share| share.resolve()).collect::<Result<Vec<_>, _>>()?;
+    let guest = x86::Guest::load(config)?;
+    let kvm = kvm::open()?;
+    guest.check_host()?;
+    let run = Arc::new(Run::new()?);
+    let vm = Arc::new(Vm::new(&kvm, guest.ram.clone(), run.clone())?);
+
+    let console = Stream::new(config.lossless_console, None);
+    let (mut serial_streams, mut virtio, mut agent) = (vec![console.clone()], Vec::new(), None);
+    if config.has_agent(guest.is_linux) {
+        let news = Arc::new(Signal::new().doing("create an eventfd")?);
+        let [port, com2] = [(); 2].map(|()| Stream::new(true, Some(news.clone())));
+        virtio.push(VirtioPci::new(
+            vm.clone(),
+            VirtioConsole::new(guest.ram.clone(), port.clone(), AGENT_PORT)?,
+        ));
+        serial_streams.push(com2.clone());
+        agent = Some(AgentPorts { streams: [port, com2], news });
+    }
+    for (index, share) in shares.iter().enumerate() {
+        let device =
+            VirtioShare::new(guest.ram.clone(), &share.folder, share.read_only, share.tag(index))?;
+        virtio.push(VirtioPci::new(vm.clone(), device));
+    }
+    let (vcpus, windows) = guest.prepare(&kvm, &vm, config.cpus, serial_streams.len())?;
+
+    let mut event_loop = EventLoop::new()?;
+    let end_with = |ending: Ending| {
+        let run = run.clone();
+        Box::new(move || run.end(ending.clone()))
+    };
+    if let Some(deadline) = deadline {
+        event_loop.at(deadline, end_with(Ending::TimedOut))?;
+    }
+    if let Some(stop) = &config.stop {
+        event_loop.watch(stop.clone(), end_with(Ending::Stopped))?;
+    }
+
+    let (mut links, mut mailboxes) = (Vec::new(), Vec::new());
+    for link in &config.links {
+        let end = link.join(deadline, config.stop.as_deref())?;
+        let tracer = config.trace.as_ref().map(|trace| trace.track(link, end.side()));
+        mailboxes.push(Mailbox::new(vm.clone(), &mut event_loop, end.clone(), link.mode, tracer)?);
+        links.push(end);
+    }
+    let functions = mailboxes.iter().map(|mailbox| mailbox.clone() as Arc<dyn Function>);
+    let functions = functions.chain(virtio.into_iter().map(|device| device as _)).collect();
+    let bus = x86::wire(&vm, windows, serial_streams, guest.is_linux, functions)?;
+    Ok((Parts { vcpus, mailboxes, bus, event_loop, vm, links }, Handles { run, console, agent }))
+}

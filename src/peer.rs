@@ -1,0 +1,220 @@
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use tandem_link::{EVENTS, Membership, Signal};
+
+use crate::{Error, ErrorKind, Event, Link, Side, deadline_after};
+
+/// Something that [`HostPeer::next`] has seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activity {
+    /// The other end signalled this.
+    Event(Event),
+    /// The other end came or went, perhaps more than once. [`HostPeer::is_attached`] says how it is now.
+    LinkChanged,
+}
+
+struct Watch {
+    /// Whether the other end is there, or why this end cannot follow it any more.
+    attached: Mutex<Result<bool, String>>,
+    changed: Condvar,
+    /// The same, for [`HostPeer::next`].
+    has_changed: Signal,
+}
+
+/// The test itself as one end of a link: a scripted coprocessor.
+///
+/// It does only what it is told, so it can also misbehave: answer twice, never, or out of turn.
+/// Dropping it leaves the link as a death would; [`join`](Self::join) again to come back.
+///
+/// ```
+/// use std::time::Duration;
+/// use tandem::{Event, HostPeer, Link};
+///
+/// let link = Link::local();
+/// let (one, other) = (HostPeer::join(&link)?, HostPeer::join(&link)?);
+/// one.send(3, 0xcafe)?;
+/// assert_eq!(other.receive(3, Duration::from_secs(1))?, 0xcafe);
+/// one.wait(Event::TxDone(3), Duration::from_secs(1))?;
+/// # Ok::<(), tandem::Error>(())
+/// ```
+pub struct HostPeer {
+    end: Membership,
+    watch: Arc<Watch>,
+    /// Where `next` looks first, so that a busy channel starves no other.
+    turn: AtomicUsize,
+}
+
+impl HostPeer {
+    /// Takes a free end of `link`, without waiting for the other. The link's mode does not matter here.
+    pub fn join(link: &Link) -> Result<Self, Error> {
+        let has_changed = Signal::new().map_err(Error::no_eventfd)?;
+        let end = link.0.join(None, None).map_err(Error::from_machine)?;
+        let watch = Arc::new(Watch {
+            attached: Mutex::new(Ok(false)),
+            changed: Condvar::new(),
+            has_changed,
+        });
+        let observer = watch.clone();
+        end.observe(move |peer| {
+            let is_news = peer.as_ref().map_or(true, |peer| peer.attachments > 0);
+            *observer.attached.lock() =
+                peer.map(|peer| peer.attached).map_err(|error| error.to_string());
+            observer.changed.notify_all();
+            if is_news {
+                observer.has_changed.raise();
+            }
+        });
+        Ok(Self { end, watch, turn: AtomicUsize::new(0) })
+    }
+
+    /// This end's side.
+    pub fn side(&self) -> Side {
+        if self.end.side().index() == 0 { Side::Zero } else { Side::One }
+    }
+
+    /// Whether the other end is there.
+    pub fn is_attached(&self) -> bool {
+        *self.watch.attached.lock() == Ok(true)
+    }
+
+    /// Waits until the other end is there. Its guest may still be booting; signals wait for it.
+    pub fn wait_attached(&self, timeout: Duration) -> Result<(), Error> {
+        self.wait_until_attached_is(true, "a peer", timeout)
+    }
+
+    /// Waits until the other end is not there.
+    pub fn wait_detached(&self, timeout: Duration) -> Result<(), Error> {
+        self.wait_until_attached_is(false, "the peer to leave", timeout)
+    }
+
+    /// Signals `event`, as a doorbell does. With nobody at the other end, it is held for the next.
+    pub fn signal(&self, event: Event) -> Result<(), Error> {
+        self.end.peer().signal(event.checked()?).raise();
+        Ok(())
+    }
+
+    /// Stores `word` and signals DATA, as a write to the DATA register does.
+    pub fn send(&self, channel: usize, word: u32) -> Result<(), Error> {
+        Event::Data(channel).checked()?;
+        self.end.store_word(channel, word);
+        self.signal(Event::Data(channel))
+    }
+
+    /// Waits for `event` and consumes it. Signals that came since the last wait count, as one.
+    pub fn wait(&self, event: Event, timeout: Duration) -> Result<(), Error> {
+        let (signal, deadline) = (self.end.incoming(event.checked()?), deadline_after(timeout));
+        while !signal.take() {
+            self.check(deadline, &event, timeout)?;
+            Signal::wait_for_any([&**signal], deadline);
+        }
+        Ok(())
+    }
+
+    /// Waits for DATA, and then does what a read of the DATA register does: returns the word and
+    /// signals TX_DONE.
+    pub fn receive(&self, channel: usize, timeout: Duration) -> Result<u32, Error> {
+        self.wait(Event::Data(channel), timeout)?;
+        let word = self.word(channel)?;
+        self.signal(Event::TxDone(channel)).map(|()| word)
+    }
+
+    /// Waits for any event or change of the link, and consumes it.
+    pub fn next(&self, timeout: Duration) -> Result<Activity, Error> {
+        let events = tandem_link::Event::all().map(|event| &**self.end.incoming(event));
+        let signals: Vec<_> = events.chain([&self.watch.has_changed]).collect();
+        let deadline = deadline_after(timeout);
+        loop {
+            let raised = Signal::wait_for_any(signals.iter().copied(), deadline);
+            let first = self.turn.load(Ordering::Relaxed);
+            let mut turns = (first..=first + EVENTS).map(|index| index % signals.len());
+            if let Some(index) =
+                turns.find(|&index| raised >> index & 1 != 0 && signals[index].take())
+            {
+                self.turn.store(index + 1, Ordering::Relaxed);
+                let event = tandem_link::Event::from_index(index).map(Event::from_link);
+                return Ok(event.map_or(Activity::LinkChanged, Activity::Event));
+            }
+            self.check(deadline, &"an event", timeout)?;
+        }
+    }
+
+    /// The word that the other end last wrote on `channel`; 1 at first. Signals nothing.
+    pub fn word(&self, channel: usize) -> Result<u32, Error> {
+        Event::Data(channel).checked().map(|_| self.end.peer_word(channel))
+    }
+
+    /// The size of the shared memory.
+    pub fn shm_bytes(&self) -> u64 {
+        self.end.memory().size()
+    }
+
+    /// Fills `into` from the shared memory at `offset`.
+    pub fn read_memory(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        self.memory(offset, into.len())?.copy_to(into);
+        Ok(())
+    }
+
+    /// Copies `bytes` into the shared memory at `offset`. A signal sent afterwards arrives after them.
+    pub fn write_memory(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.memory(offset, bytes.len())?.copy_from(bytes);
+        Ok(())
+    }
+
+    fn memory(&self, offset: usize, count: usize) -> Result<vm_memory::VolatileSlice<'_>, Error> {
+        self.end.memory().bytes().subslice(offset, count).map_err(|_| {
+            let size = tandem_link::Size(self.shm_bytes());
+            Error::new(
+                ErrorKind::Config,
+                format!("{count} bytes at {offset} are not within the {size} of shared memory"),
+            )
+        })
+    }
+
+    fn wait_until_attached_is(
+        &self,
+        wanted: bool,
+        awaited: &str,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        let mut attached = self.watch.attached.lock();
+        self.watch.changed.wait_while_for(&mut attached, |it| *it == Ok(!wanted), timeout);
+        if *attached == Ok(wanted) {
+            return Ok(());
+        }
+        drop(attached);
+        self.check(Some(Instant::now()), &awaited, timeout)
+    }
+
+    /// Fails if there is no point in waiting on.
+    fn check(
+        &self,
+        deadline: Option<Instant>,
+        awaited: &dyn fmt::Display,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        let attached =
+            self.watch.attached.lock().clone().map_err(|why| Error::new(ErrorKind::Link, why))?;
+        if deadline.is_none_or(|at| Instant::now() < at) {
+            return Ok(());
+        }
+        let hint = if attached { "" } else { "; no peer is attached" };
+        Err(Error::new(
+            ErrorKind::TimedOut,
+            format!("gave up after {timeout:?} waiting for {awaited}{hint}"),
+        ))
+    }
+}
+
+impl fmt::Debug for HostPeer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostPeer")
+            .field("side", &self.side())
+            .field("is_attached", &self.is_attached())
+            .finish_non_exhaustive()
+    }
+}

@@ -50,8 +50,8 @@ impl PairBuilder {
         self
     }
 
-    /// Starts both guests. Each finds its peer attached from its first instruction on, and neither
-    /// runs if the other cannot start.
+    /// Starts both guests. Each [waits for its peers](Builder::wait_for_peers), so neither runs if
+    /// the other cannot start.
     pub fn start(&self) -> Result<Pair, Error> {
         let link = self.shm_bytes.into_iter().fold(Link::local(), Link::shm_bytes);
         let start = |name, side: Side| {

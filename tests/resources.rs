@@ -38,6 +38,7 @@ fn live_and_end(scratch: &Scratch, round: usize) {
 }
 
 #[test]
+#[ignore = "too slow for the quick tier; scripts/test runs it"]
 fn three_hundred_guests_leave_nothing_behind() {
     let scratch = Scratch::new();
     let [descriptors, threads, _] = held();

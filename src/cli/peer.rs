@@ -132,27 +132,19 @@ fn send(
     // What was held for this end from before answers nothing of ours.
     let _ = peer.wait(Event::TxDone(channel), Duration::ZERO);
     peer.send(channel, word)?;
-    let mut is_taken = false;
+    let (mut is_taken, mut has_left) = (false, false);
     while !is_taken || wants_reply {
-        match next()? {
+        // The last signals of a peer that has left may still wait.
+        let last =
+            || peer.next(Duration::ZERO).map_err(|_| "the peer left before it answered".into());
+        match if has_left { last() } else { next() }? {
             Activity::Event(event) if event == Event::TxDone(channel) => is_taken = true,
             Activity::Event(event) if event == Event::Data(channel) && wants_reply => {
                 writeln!(io::stdout(), "{:#x}", peer.word(channel)?)?;
                 peer.signal(Event::TxDone(channel))?;
                 wants_reply = false;
             }
-            Activity::LinkChanged if !peer.is_attached() => {
-                // Its last signals may still wait.
-                let came = |event| peer.wait(event, Duration::ZERO).is_ok();
-                if !(is_taken || came(Event::TxDone(channel)))
-                    || wants_reply && !came(Event::Data(channel))
-                {
-                    return Err("the peer left before it answered".into());
-                }
-                return Ok(if wants_reply {
-                    writeln!(io::stdout(), "{:#x}", peer.word(channel)?)?
-                });
-            }
+            Activity::LinkChanged => has_left |= !peer.is_attached(),
             _ => {}
         }
     }

@@ -126,7 +126,7 @@ fn words_arrive(from: &mut End, to: &mut End, channel: u64) {
     // With nothing waiting, a read still acknowledges.
     assert_eq!(reads_word(from, to, channel), 1);
     // Half of the channels keep their fast path until the BARs have moved.
-    let is_plain = channel % 2 == 0 && from.bars[2] <= ONES;
+    let is_plain = channel.is_multiple_of(2) && from.bars[2] <= ONES;
     for word in if is_plain { vec![1] } else { vec![1, 0xcafe_0000 + channel, 0, 1] } {
         from.set(data(channel), word);
         to.expect(2 * channel);

@@ -15,6 +15,7 @@ use crate::support::{
 const NOW: Duration = Duration::ZERO;
 
 #[test]
+#[ignore = "too slow for the quick tier; scripts/test runs it"]
 fn thirty_two_pairs_at_once_pass_twenty_times_over() {
     // Each pair holds about 50 descriptors, and many systems allow 1,024 until asked.
     use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};

@@ -128,11 +128,8 @@ fn the_driver_works_after_each_of_100_reloads_and_after_a_rescan() {
     let script = format!(
         "dmesg -c >/dev/null; for i in $(seq 100); do {reload} || break; done; dmesg | grep -c 'made 2 '"
     );
-    let t = std::time::Instant::now();
-    eprintln!("{}", one_vector.run(&format!("time rmmod mbox_pp tandem_mbox; time insmod /lib/modules/*/tandem_mbox.ko; time {load}; time sh -c '{RUN}'")));
-    assert_eq!(one_vector.run(&script.replace("100)", "10)")), "10");
-    eprintln!("{:?}", t.elapsed());
-    assert_eq!(all_vectors.run(&script.replace("100)", "10)")), "10");
+    assert_eq!(one_vector.run(&script), "100");
+    assert_eq!(all_vectors.run(&script), "100");
 
     for shell in [&mut one_vector, &mut all_vectors] {
         // The module keeps its channel through the removal, and must find it dead.

@@ -48,7 +48,7 @@ fn where_exec_cannot_work_it_says_what_is_missing() {
     assert_has(&other_init.stderr, "gave up after 4s");
     assert_has(&other_init.stderr, "initramfs.cpio");
     let no_port =
-        exec("true", &["--cmdline", &format!("quiet {NO_VIRTIO_CONSOLE} 8250.nr_uarts=1")]);
+        exec("true", &["--cmdline", &format!("quiet {NO_VIRTIO_CONSOLE} reserve=0x2f8,8")]);
     no_port.assert_ended(123, "no_status");
     assert_has(&no_port.stderr, "CONFIG_VIRTIO_CONSOLE");
 }

@@ -11,6 +11,12 @@ use crate::bus::Device;
 use crate::host::{Host, Result};
 use crate::stream::{Pump, Stream};
 
+const INTERRUPT_ID: u8 = 2;
+const LINE_STATUS: u8 = 5;
+
+const DATA_READY: u8 = 1;
+const NO_INTERRUPT: u8 = 1;
+const RECEIVED_DATA: u8 = 4;
 const RECEIVE_INTERRUPT: u8 = 1;
 const REQUEST_TO_SEND: u8 = 2;
 
@@ -63,6 +69,19 @@ impl SerialPort {
     }
 }
 
+/// vm-superio forgets the receive interrupt at the first byte that is read. Linux stops after 256
+/// and asks here whether there is more, so the rest of a long line would stay in the FIFO.
+fn interrupt_id(uart: &mut Uart) -> u8 {
+    let id = uart.read(INTERRUPT_ID);
+    let has_data = uart.read(LINE_STATUS) & DATA_READY != 0;
+    if id & NO_INTERRUPT != 0 && has_data && uart.state().interrupt_enable & RECEIVE_INTERRUPT != 0
+    {
+        id & !NO_INTERRUPT | RECEIVED_DATA
+    } else {
+        id
+    }
+}
+
 fn is_open(uart: &SerialState) -> bool {
     uart.interrupt_enable & RECEIVE_INTERRUPT != 0 && uart.modem_control & REQUEST_TO_SEND != 0
 }
@@ -77,7 +96,8 @@ impl Device for SerialPort {
     fn read(&self, offset: u64, data: &mut [u8]) -> Result {
         if let (Ok(offset), [byte]) = (u8::try_from(offset), data) {
             let mut uart = self.uart.lock();
-            *byte = uart.read(offset);
+            *byte =
+                if offset == INTERRUPT_ID { interrupt_id(&mut uart) } else { uart.read(offset) };
             self.feed(&mut uart);
         }
         Ok(())
@@ -107,7 +127,6 @@ mod tests {
     const DATA: u64 = 0;
     const INTERRUPT_ENABLE: u64 = 1;
     const MODEM_CONTROL: u64 = 4;
-    const LINE_STATUS: u64 = 5;
 
     fn port(holds_early_input: bool) -> Arc<SerialPort> {
         SerialPort::new(
@@ -118,13 +137,31 @@ mod tests {
         )
     }
 
+    fn register(port: &SerialPort, offset: impl Into<u64>) -> u8 {
+        let mut byte = [0];
+        port.read(offset.into(), &mut byte).unwrap();
+        byte[0]
+    }
+
     fn guest_reads(port: &SerialPort) -> Vec<u8> {
-        let register = |offset| {
-            let mut byte = [0];
-            port.read(offset, &mut byte).unwrap();
-            byte[0]
-        };
-        std::iter::from_fn(|| (register(LINE_STATUS) & 1 != 0).then(|| register(DATA))).collect()
+        std::iter::from_fn(|| {
+            (register(port, LINE_STATUS) & DATA_READY != 0).then(|| register(port, DATA))
+        })
+        .collect()
+    }
+
+    #[test]
+    fn the_receive_interrupt_shows_for_as_long_as_there_is_input() {
+        let port = port(false);
+        port.write(INTERRUPT_ENABLE, &[RECEIVE_INTERRUPT]).unwrap();
+        port.stream.write(&[b'x'; 300], None).unwrap();
+        for _ in 0..300 {
+            assert_eq!(
+                [register(&port, INTERRUPT_ID) & 0xf, register(&port, DATA)],
+                [RECEIVED_DATA, b'x']
+            );
+        }
+        assert_eq!(register(&port, INTERRUPT_ID) & 0xf, NO_INTERRUPT);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tandem_machine::{Config, Machine};
 
-use crate::{Error, Link, Share, StopToken, Trace, Vm};
+use crate::{Error, Ivshmem, Link, Share, StopToken, Trace, Vm};
 
 /// Describes a guest; made by [`Vm::builder`]. Nothing is checked before [`start`](Self::start).
 #[derive(Clone, Debug)]
@@ -13,7 +13,8 @@ use crate::{Error, Link, Share, StopToken, Trace, Vm};
 pub struct Builder(pub(crate) Config);
 
 impl Builder {
-    /// An initrd. Linux lays it over its built-in initramfs.
+    /// An initrd. Linux lays it over its built-in initramfs. For a Multiboot kernel this is the
+    /// list of modules, as in QEMU: `FILE ARGUMENTS,FILE ARGUMENTS`.
     pub fn initrd(mut self, path: impl Into<PathBuf>) -> Self {
         self.0.initrd = Some(path.into());
         self
@@ -43,6 +44,12 @@ impl Builder {
     /// Adds a mailbox on `link`, in the next PCI slot. A guest has up to 16.
     pub fn link(mut self, link: Link) -> Self {
         self.0.links.push(link.0);
+        self
+    }
+
+    /// Adds an ivshmem device, in a slot after the mailboxes. It counts among the 16 links.
+    pub fn ivshmem(mut self, device: Ivshmem) -> Self {
+        self.0.ivshmem.push(device.0);
         self
     }
 

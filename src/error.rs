@@ -1,3 +1,4 @@
+use tandem_link::Error::{BadVectors, BrokerFull, BrokerOutOfDescriptors};
 use tandem_machine as machine;
 
 /// What went wrong. Its text says what failed, on what and, where it can, what to do.
@@ -21,7 +22,7 @@ pub enum ErrorKind {
     Image,
     /// There is no KVM here, or none that can run this guest.
     Kvm,
-    /// The link is full, or has another size or this side taken.
+    /// The link or the broker is full, or has another size or this side taken.
     LinkRefused,
     /// The link's socket cannot be used, or what listens there is no peer.
     Link,
@@ -54,6 +55,10 @@ impl Error {
             machine::Error::Link { source: tandem_link::Error::Refused(_), .. } => {
                 ErrorKind::LinkRefused
             }
+            machine::Error::Link { source: BrokerFull | BrokerOutOfDescriptors, .. } => {
+                ErrorKind::LinkRefused
+            }
+            machine::Error::Link { source: BadVectors(_), .. } => ErrorKind::Config,
             machine::Error::Link { .. } => ErrorKind::Link,
             machine::Error::Host(_) | machine::Error::Failed(_) => ErrorKind::Host,
             machine::Error::TimedOut { .. } => ErrorKind::TimedOut,
@@ -64,6 +69,17 @@ impl Error {
 
     pub(crate) fn no_eventfd(error: std::io::Error) -> Self {
         Self::new(ErrorKind::Host, format!("cannot create an eventfd: {error}"))
+    }
+
+    pub(crate) fn check_range(offset: usize, count: usize, size: u64) -> Result<(), Self> {
+        if offset.checked_add(count).is_some_and(|end| end as u64 <= size) {
+            return Ok(());
+        }
+        let size = tandem_link::Size(size);
+        Err(Self::new(
+            ErrorKind::Config,
+            format!("{count} bytes at {offset} are not within the {size} of shared memory"),
+        ))
     }
 
     /// Says which guest of a pair it is about.

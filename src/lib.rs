@@ -13,6 +13,7 @@
 //! | talk to its console | [`Vm::wait_for`], [`Vm::type_text`] |
 //! | be its peer | [`HostPeer`] |
 //! | link across processes | [`Link::socket`] |
+//! | link many guests, or QEMU | [`Ivshmem`], [`Broker`], [`IvshmemPeer`] |
 //! | see what happened | [`Outcome`], [`Vm::stats`], [`Vm::mailboxes`], [`Trace`] |
 //!
 //! Every wait takes a timeout; `Duration::MAX` is none. The library never exits the process,
@@ -30,6 +31,7 @@ mod console;
 mod error;
 mod event;
 mod host;
+mod ivshmem;
 mod link;
 mod monitor;
 mod outcome;
@@ -47,12 +49,14 @@ pub use console::Console;
 pub use error::{Error, ErrorKind};
 pub use event::{CHANNELS, Event};
 pub use host::{Capability, Host, Virtualization};
+pub use ivshmem::{Broker, BrokerBuilder, Ivshmem, IvshmemActivity, IvshmemPeer};
 pub use link::{Link, Side};
 pub use outcome::Outcome;
 pub use pair::{Pair, PairBuilder};
 pub use peer::{Activity, HostPeer};
 pub use share::Share;
 pub use stop::StopToken;
+pub use tandem_devices::ivshmem::IvshmemStats;
 pub use tandem_devices::mailbox::{
     MailboxRegisters, MailboxState, MailboxStats, Mode, VectorState,
 };

@@ -18,6 +18,8 @@ pub enum Outcome {
     Panicked,
     /// A vCPU met a fault that it could not deliver.
     TripleFault,
+    /// The guest wrote this value to port 0xf4, QEMU's `isa-debug-exit`.
+    DebugExit(u32),
     /// The [timeout](crate::Builder::timeout) passed.
     TimedOut,
     /// The host stopped it.
@@ -33,6 +35,7 @@ impl Outcome {
             Ending::Reset => Self::Reset,
             Ending::Panic => Self::Panicked,
             Ending::TripleFault => Self::TripleFault,
+            Ending::DebugExit(value) => Self::DebugExit(value),
             Ending::TimedOut => Self::TimedOut,
             Ending::Stopped => Self::Stopped,
             Ending::Failed(error) => Self::Failed(Error::from_machine(error)),
@@ -49,6 +52,9 @@ impl fmt::Display for Outcome {
             Self::TripleFault => "the guest crashed with a triple fault",
             Self::TimedOut => "the timeout passed",
             Self::Stopped => "the guest was stopped",
+            Self::DebugExit(value) => {
+                return write!(f, "the guest wrote {value:#x} to the debug exit port");
+            }
             Self::Failed(error) => return error.fmt(f),
         })
     }

@@ -166,13 +166,12 @@ impl HostPeer {
     }
 
     fn memory(&self, offset: usize, count: usize) -> Result<vm_memory::VolatileSlice<'_>, Error> {
-        self.end.memory().bytes().subslice(offset, count).map_err(|_| {
-            let size = tandem_link::Size(self.shm_bytes());
-            Error::new(
-                ErrorKind::Config,
-                format!("{count} bytes at {offset} are not within the {size} of shared memory"),
-            )
-        })
+        Error::check_range(offset, count, self.shm_bytes())?;
+        self.end
+            .memory()
+            .bytes()
+            .subslice(offset, count)
+            .map_err(|error| Error::new(ErrorKind::Config, error))
     }
 
     fn wait_until_attached_is(

@@ -7,7 +7,7 @@ use serde::Serialize;
 use tandem_machine::{Config, Machine};
 
 use crate::agent::Agent;
-use crate::{Builder, MailboxStats, Outcome, deadline_after};
+use crate::{Builder, IvshmemStats, MailboxStats, Outcome, deadline_after};
 
 /// A guest's counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -21,6 +21,8 @@ pub struct Stats {
     pub event_loop_wakeups: u64,
     /// One for each link, in their order.
     pub mailboxes: Vec<MailboxStats>,
+    /// One for each ivshmem device, in their order.
+    pub ivshmem: Vec<IvshmemStats>,
 }
 
 /// What a guest is doing.
@@ -45,7 +47,7 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// Begins to describe a guest. `kernel` is a bzImage, or an ELF file with or without a PVH note.
+    /// Begins to describe a guest. `kernel` is a bzImage, an ELF file or a Multiboot 1 image.
     pub fn builder(kernel: impl Into<PathBuf>) -> Builder {
         Builder(Config::new(kernel.into()))
     }
@@ -77,9 +79,14 @@ impl Vm {
 
     /// The counters so far, or the last ones if the guest has ended.
     pub fn stats(&self) -> Stats {
-        let tandem_machine::Stats { mmio_exits, port_exits, event_loop_wakeups, mailboxes } =
-            self.machine.stats();
-        Stats { mmio_exits, port_exits, event_loop_wakeups, mailboxes }
+        let tandem_machine::Stats {
+            mmio_exits,
+            port_exits,
+            event_loop_wakeups,
+            mailboxes,
+            ivshmem,
+        } = self.machine.stats();
+        Stats { mmio_exits, port_exits, event_loop_wakeups, mailboxes, ivshmem }
     }
 
     /// Waits until the guest has ended and left its links.

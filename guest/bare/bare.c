@@ -1,7 +1,10 @@
 #include "bare.h"
 
+#include <cpuid.h>
+
 #define APIC_BASE 0x1b
 #define X2APIC_SPURIOUS 0x80f
+#define XAPIC_SPURIOUS 0xfee000f0
 #define ACPI_SLEEP_PORT 0x600
 #define ACPI_SLEEP_OFF 0x34
 
@@ -33,6 +36,14 @@ void power_off(void)
 		__asm__ volatile("cli; hlt");
 }
 
+bool has_x2apic(void)
+{
+	unsigned a, b, c, d;
+
+	__cpuid(1, a, b, c, d);
+	return c >> 21 & 1;
+}
+
 /* start.S jumps here. */
 _Noreturn void bare_start(const void *boot_info)
 {
@@ -42,11 +53,15 @@ _Noreturn void bare_start(const void *boot_info)
 	} table = { sizeof(idt) - 1, idt };
 
 	__asm__ volatile("lidt %0" : : "m"(table));
-	/* Mask both PICs, and turn on the boot CPU's x2APIC. */
+	/* Mask both PICs, and turn on the boot CPU's APIC. */
 	out8(0x21, 0xff);
 	out8(0xa1, 0xff);
-	write_msr(APIC_BASE, 0xfee00d00);
-	write_msr(X2APIC_SPURIOUS, 0x1ff);
+	if (has_x2apic()) {
+		write_msr(APIC_BASE, 0xfee00d00);
+		write_msr(X2APIC_SPURIOUS, 0x1ff);
+	} else {
+		write32(XAPIC_SPURIOUS, 0x1ff);
+	}
 	guest_main(boot_info);
 	power_off();
 }

@@ -11,6 +11,7 @@
 
 #define COM1 0x3f8
 #define X2APIC_EOI 0x80b
+#define XAPIC_EOI 0xfee000b0
 #define MSI_TO_CPU0 0xfee00000u
 
 #define INTERRUPT __attribute__((interrupt))
@@ -20,6 +21,8 @@ struct interrupt_frame;
 void guest_main(const void *boot_info);
 
 void set_handler(unsigned vector, void (*handler)(struct interrupt_frame *));
+/* KVM always has it. Without it, end an interrupt at XAPIC_EOI. */
+bool has_x2apic(void);
 void write_console(const void *bytes, size_t count);
 void print(const char *text);
 _Noreturn void power_off(void);

@@ -1,12 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Tandem's PCI mailbox as a controller of Linux's mailbox framework. */
+/*
+ * Tandem's PCI mailbox, and ivshmem, as controllers of Linux's mailbox framework.
+ * On ivshmem a channel is a vector, and nothing acknowledges a doorbell.
+ */
 
 #include <linux/interrupt.h>
+#include <linux/irq_work.h>
 #include <linux/kref.h>
 #include <linux/mailbox_controller.h>
 #include <linux/module.h>
 #include <linux/pci.h>
 
+#include "ivshmem_regs.h"
 #include "tandem_mbox.h"
 #include "tandem_regs.h"
 
@@ -22,6 +27,8 @@ struct tandem_channel {
 	/* A DATA interrupt came as the client left; the next client gets it. */
 	bool missed;
 	atomic_t in_flight;
+	/* Ends an ivshmem send; the framework forbids that within send_data. */
+	struct irq_work rung;
 };
 
 struct tandem_mbox {
@@ -32,6 +39,9 @@ struct tandem_mbox {
 	void __iomem *regs;
 	void __iomem *doorbells;
 	unsigned int vectors;
+	bool is_ivshmem;
+	/* The ivshmem peer that sends go to. */
+	u16 peer;
 	/* Makes one step of reading status and acting on it. */
 	spinlock_t status_lock;
 	u32 link;
@@ -39,9 +49,16 @@ struct tandem_mbox {
 	struct mutex ien_lock;
 	u32 ien;
 	struct mbox_controller controller;
-	struct mbox_chan chans[TANDEM_CHANNELS];
-	struct tandem_channel channels[TANDEM_CHANNELS];
+	struct mbox_chan chans[IVSHMEM_MAX_VECTORS];
+	struct tandem_channel channels[IVSHMEM_MAX_VECTORS];
 };
+
+static const struct pci_device_id tandem_ids[] = {
+	{ PCI_DEVICE(TANDEM_PCI_VENDOR, TANDEM_PCI_MAILBOX) },
+	{ PCI_DEVICE(TANDEM_PCI_VENDOR, IVSHMEM_PCI_DEVICE) },
+	{}
+};
+MODULE_DEVICE_TABLE(pci, tandem_ids);
 
 static LIST_HEAD(mailboxes);
 static DEFINE_MUTEX(mailboxes_lock);
@@ -49,6 +66,14 @@ static DEFINE_MUTEX(mailboxes_lock);
 static struct tandem_channel *to_channel(struct mbox_chan *chan)
 {
 	return chan->con_priv;
+}
+
+static u32 acknowledge(struct tandem_channel *ch)
+{
+	if (!(ch->flags & TANDEM_MBOX_DOORBELL))
+		return readl(ch->mbox->regs + TANDEM_DATA(ch->index));
+	writel(1, ch->mbox->doorbells + TANDEM_DOORBELL_ACK(ch->index));
+	return 1;
 }
 
 static void receive_data(struct tandem_channel *ch)
@@ -63,10 +88,8 @@ static void receive_data(struct tandem_channel *ch)
 		return;
 	}
 	ch->missed = false;
-	if (ch->flags & TANDEM_MBOX_DOORBELL)
-		writel(1, mbox->doorbells + TANDEM_DOORBELL_ACK(ch->index));
-	else
-		word = readl(mbox->regs + TANDEM_DATA(ch->index));
+	if (!mbox->is_ivshmem)
+		word = acknowledge(ch);
 	mbox_chan_received_data(&mbox->chans[ch->index], &word);
 }
 
@@ -76,6 +99,11 @@ static void finish_send(struct tandem_channel *ch, int result)
 	guard(spinlock_irqsave)(&ch->lock);
 	if (ch->bound && atomic_xchg(&ch->in_flight, 0))
 		mbox_chan_txdone(&ch->mbox->chans[ch->index], result);
+}
+
+static void finish_ring(struct irq_work *work)
+{
+	finish_send(container_of(work, struct tandem_channel, rung), 0);
 }
 
 static void check_link(struct tandem_mbox *mbox)
@@ -142,20 +170,28 @@ static int tandem_send_data(struct mbox_chan *chan, void *message)
 	struct tandem_mbox *mbox = ch->mbox;
 
 	atomic_set(&ch->in_flight, 1);
-	if (ch->flags & TANDEM_MBOX_DOORBELL)
+	if (mbox->is_ivshmem) {
+		writel(IVSHMEM_RING((u32)READ_ONCE(mbox->peer), ch->index), mbox->regs + IVSHMEM_DOORBELL);
+		irq_work_queue(&ch->rung);
+	} else if (ch->flags & TANDEM_MBOX_DOORBELL) {
 		writel(1, mbox->doorbells + TANDEM_DOORBELL_DATA(ch->index));
-	else
+	} else {
 		writel(message ? *(u32 *)message : 1, mbox->regs + TANDEM_DATA(ch->index));
+	}
 	return 0;
 }
 
-/* A channel without a client stays masked, and the device holds its events. */
+/* The mailbox holds the events of a channel without a client; for ivshmem, `missed` does. */
 static void set_bound(struct tandem_channel *ch, bool bound)
 {
 	struct tandem_mbox *mbox = ch->mbox;
 
 	scoped_guard(spinlock_irqsave, &ch->lock)
 		ch->bound = bound;
+	if (mbox->is_ivshmem) {
+		irq_work_sync(&ch->rung);
+		return;
+	}
 	guard(mutex)(&mbox->ien_lock);
 	mbox->ien = bound ? mbox->ien | BIT(ch->index) : mbox->ien & ~BIT(ch->index);
 	writel(mbox->ien, mbox->regs + TANDEM_IEN);
@@ -167,7 +203,7 @@ static int tandem_startup(struct mbox_chan *chan)
 
 	atomic_set(&ch->in_flight, 0);
 	set_bound(ch, true);
-	if (ch->mbox->vectors == 1)
+	if (!ch->mbox->is_ivshmem && ch->mbox->vectors == 1)
 		shared_irq(0, ch->mbox);
 	else if (READ_ONCE(ch->missed))
 		receive_data(ch);
@@ -200,13 +236,23 @@ static void put_mbox(void *data)
 	kref_put(&mbox->ref, release_mbox);
 }
 
-/* The links fill the slots after the host bridge, in order. */
+/* Its place among our kinds of device on the bus, bound or not. */
+static unsigned int link_number(struct pci_dev *pdev)
+{
+	struct pci_dev *other = NULL;
+	unsigned int number = 0;
+
+	for_each_pci_dev(other)
+		number += pci_match_id(tandem_ids, other) && pci_dev_id(other) < pci_dev_id(pdev);
+	return number;
+}
+
 static struct tandem_mbox *find_mbox(unsigned int link)
 {
 	struct tandem_mbox *mbox;
 
 	list_for_each_entry(mbox, &mailboxes, node)
-		if (PCI_SLOT(mbox->pdev->devfn) - 1 == link)
+		if (link_number(mbox->pdev) == link)
 			return mbox;
 	return NULL;
 }
@@ -216,12 +262,14 @@ struct mbox_chan *tandem_mbox_get_channel(unsigned int link, unsigned int channe
 {
 	struct tandem_mbox *mbox;
 
-	if (channel >= TANDEM_CHANNELS || flags & ~TANDEM_MBOX_DOORBELL)
+	if (flags & ~TANDEM_MBOX_DOORBELL)
 		return ERR_PTR(-EINVAL);
 	guard(mutex)(&mailboxes_lock);
 	mbox = find_mbox(link);
 	if (!mbox)
 		return ERR_PTR(-ENODEV);
+	if (channel >= mbox->controller.num_chans || (mbox->is_ivshmem && !flags))
+		return ERR_PTR(-EINVAL);
 	if (mbox->channels[channel].claimed)
 		return ERR_PTR(-EBUSY);
 	mbox->channels[channel].claimed = true;
@@ -286,6 +334,11 @@ static int request_vectors(struct tandem_mbox *mbox)
 	err = pci_alloc_irq_vectors(mbox->pdev, mbox->vectors, mbox->vectors, PCI_IRQ_MSIX);
 	if (err < 0)
 		return err;
+	if (mbox->is_ivshmem) {
+		for (i = 0, err = 0; i < mbox->vectors && !err; i++)
+			err = request_vector(mbox, i, data_irq, &mbox->channels[i], "data", i);
+		return err;
+	}
 	if (mbox->vectors == 1)
 		return request_vector(mbox, 0, shared_irq, mbox, "events", -1);
 	for (i = 0; i < TANDEM_CHANNELS; i++) {
@@ -311,7 +364,8 @@ static struct tandem_mbox *alloc_mbox(struct pci_dev *pdev)
 	spin_lock_init(&mbox->status_lock);
 	mutex_init(&mbox->ien_lock);
 	ATOMIC_INIT_NOTIFIER_HEAD(&mbox->notifiers);
-	for (i = 0; i < TANDEM_CHANNELS; i++) {
+	for (i = 0; i < ARRAY_SIZE(mbox->channels); i++) {
+		init_irq_work(&mbox->channels[i].rung, finish_ring);
 		mbox->channels[i].mbox = mbox;
 		mbox->channels[i].index = i;
 		spin_lock_init(&mbox->channels[i].lock);
@@ -320,16 +374,49 @@ static struct tandem_mbox *alloc_mbox(struct pci_dev *pdev)
 	mbox->controller.dev = &pdev->dev;
 	mbox->controller.ops = &tandem_ops;
 	mbox->controller.chans = mbox->chans;
-	mbox->controller.num_chans = TANDEM_CHANNELS;
 	mbox->controller.txdone_irq = true;
 	return devm_add_action_or_reset(&pdev->dev, put_mbox, mbox) ? NULL : mbox;
 }
 
-static int tandem_probe(struct pci_dev *pdev, const struct pci_device_id *id)
+static int set_up_mailbox(struct tandem_mbox *mbox)
 {
 	static const char *const modes[] = { "unknown", "simple", "receive", "both" };
+	u32 cfg = readl(mbox->regs + TANDEM_CFG);
+
+	mbox->doorbells = pcim_iomap(mbox->pdev, TANDEM_BAR_DOORBELLS, 0);
+	if (!mbox->doorbells)
+		return -ENOMEM;
+	mbox->vectors = TANDEM_CFG_MODE(cfg) == TANDEM_MODE_SIMPLE ? 1 : TANDEM_VECTORS;
+	mbox->controller.num_chans = TANDEM_CHANNELS;
+	mbox->ien = TANDEM_IEN_LINK;
+	writel(mbox->ien, mbox->regs + TANDEM_IEN);
+	mbox->link = readl(mbox->regs + TANDEM_LINK);
+	dev_info(&mbox->pdev->dev, "mode %s, side %u, peer %s\n", modes[TANDEM_CFG_MODE(cfg)],
+		 TANDEM_CFG_SIDE(cfg), TANDEM_LINK_ATTACHED(mbox->link) ? "attached" : "absent");
+	return 0;
+}
+
+static int set_up_ivshmem(struct tandem_mbox *mbox)
+{
+	int vectors = pci_msix_vec_count(mbox->pdev);
+	u16 id = readl(mbox->regs + IVSHMEM_POSITION);
+
+	/* ivshmem-plain has the same IDs, and no interrupts. */
+	if (vectors <= 0)
+		return -ENODEV;
+	mbox->is_ivshmem = true;
+	mbox->vectors = min(vectors, IVSHMEM_MAX_VECTORS);
+	mbox->controller.num_chans = mbox->vectors;
+	mbox->peer = id ^ 1;
+	/* The device does not tell who is there. */
+	mbox->link = 1;
+	dev_info(&mbox->pdev->dev, "ivshmem ID %u, %u vectors\n", id, mbox->vectors);
+	return 0;
+}
+
+static int tandem_probe(struct pci_dev *pdev, const struct pci_device_id *id)
+{
 	struct tandem_mbox *mbox = alloc_mbox(pdev);
-	u32 cfg;
 	int err;
 
 	if (!mbox)
@@ -338,15 +425,11 @@ static int tandem_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	if (err)
 		return err;
 	mbox->regs = pcim_iomap(pdev, TANDEM_BAR_REGS, 0);
-	mbox->doorbells = pcim_iomap(pdev, TANDEM_BAR_DOORBELLS, 0);
-	if (!mbox->regs || !mbox->doorbells)
+	if (!mbox->regs)
 		return -ENOMEM;
-
-	cfg = readl(mbox->regs + TANDEM_CFG);
-	mbox->vectors = TANDEM_CFG_MODE(cfg) == TANDEM_MODE_SIMPLE ? 1 : TANDEM_VECTORS;
-	mbox->ien = TANDEM_IEN_LINK;
-	writel(mbox->ien, mbox->regs + TANDEM_IEN);
-	mbox->link = readl(mbox->regs + TANDEM_LINK);
+	err = id->device == IVSHMEM_PCI_DEVICE ? set_up_ivshmem(mbox) : set_up_mailbox(mbox);
+	if (err)
+		return err;
 	pci_set_master(pdev);
 	err = request_vectors(mbox);
 	if (err)
@@ -358,8 +441,6 @@ static int tandem_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	pci_set_drvdata(pdev, mbox);
 	scoped_guard(mutex, &mailboxes_lock)
 		list_add_tail(&mbox->node, &mailboxes);
-	dev_info(&pdev->dev, "mode %s, side %u, peer %s\n", modes[TANDEM_CFG_MODE(cfg)],
-		 TANDEM_CFG_SIDE(cfg), TANDEM_LINK_ATTACHED(mbox->link) ? "attached" : "absent");
 	return 0;
 }
 
@@ -370,22 +451,61 @@ static void tandem_remove(struct pci_dev *pdev)
 	guard(mutex)(&mailboxes_lock);
 	list_del(&mbox->node);
 	mbox_controller_unregister(&mbox->controller);
-	writel(0, mbox->regs + TANDEM_IEN);
+	if (!mbox->is_ivshmem)
+		writel(0, mbox->regs + TANDEM_IEN);
 }
 
-static const struct pci_device_id tandem_ids[] = {
-	{ PCI_DEVICE(TANDEM_PCI_VENDOR, TANDEM_PCI_MAILBOX) },
-	{}
+static ssize_t id_show(struct device *dev, struct device_attribute *attr, char *text)
+{
+	struct tandem_mbox *mbox = dev_get_drvdata(dev);
+
+	return sysfs_emit(text, "%u\n", readl(mbox->regs + IVSHMEM_POSITION));
+}
+
+static ssize_t peer_show(struct device *dev, struct device_attribute *attr, char *text)
+{
+	struct tandem_mbox *mbox = dev_get_drvdata(dev);
+
+	return sysfs_emit(text, "%u\n", READ_ONCE(mbox->peer));
+}
+
+static ssize_t peer_store(struct device *dev, struct device_attribute *attr, const char *text,
+			  size_t length)
+{
+	struct tandem_mbox *mbox = dev_get_drvdata(dev);
+	u16 peer;
+	int err = kstrtou16(text, 0, &peer);
+
+	if (err)
+		return err;
+	WRITE_ONCE(mbox->peer, peer);
+	return length;
+}
+
+static DEVICE_ATTR_RO(id);
+static DEVICE_ATTR_RW(peer);
+static struct attribute *ivshmem_attrs[] = { &dev_attr_id.attr, &dev_attr_peer.attr, NULL };
+
+static umode_t only_on_ivshmem(struct kobject *kobj, struct attribute *attr, int index)
+{
+	return to_pci_dev(kobj_to_dev(kobj))->device == IVSHMEM_PCI_DEVICE ? attr->mode : 0;
+}
+
+static const struct attribute_group tandem_group = {
+	.name = "ivshmem",
+	.attrs = ivshmem_attrs,
+	.is_visible = only_on_ivshmem,
 };
-MODULE_DEVICE_TABLE(pci, tandem_ids);
+__ATTRIBUTE_GROUPS(tandem);
 
 static struct pci_driver tandem_driver = {
 	.name = KBUILD_MODNAME,
 	.id_table = tandem_ids,
 	.probe = tandem_probe,
 	.remove = tandem_remove,
+	.dev_groups = tandem_groups,
 };
 module_pci_driver(tandem_driver);
 
-MODULE_DESCRIPTION("Tandem PCI mailbox controller");
+MODULE_DESCRIPTION("Mailbox controller for Tandem's PCI mailbox and for ivshmem");
 MODULE_LICENSE("GPL");

@@ -25,8 +25,9 @@ enum tandem_mbox_link_event {
 };
 
 /*
- * Claims a channel of the link'th mailbox, counted in the order of the
- * --mbox-peer options. Store the result before mbox_bind_client(): a held
+ * Claims a channel of the link'th device: the mailboxes in the order of their
+ * options, then the ivshmem devices, which need TANDEM_MBOX_DOORBELL. Store
+ * the result before mbox_bind_client(): a held
  * message arrives during that call. Fails with -ENODEV, -EINVAL or -EBUSY.
  */
 struct mbox_chan *tandem_mbox_get_channel(unsigned int link, unsigned int channel,
@@ -38,6 +39,7 @@ void tandem_mbox_put_channel(struct mbox_chan *chan);
 /* The mailbox's PCI device, for mbox_client.dev. BAR 2 is the shared memory. */
 struct device *tandem_mbox_device(struct mbox_chan *chan);
 
+/* ivshmem does not tell: there this is always true, and no notifier is called. */
 bool tandem_mbox_peer_attached(struct mbox_chan *chan);
 
 int tandem_mbox_register_notifier(struct mbox_chan *chan, struct notifier_block *nb);

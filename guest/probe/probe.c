@@ -2,9 +2,11 @@
  * The guest of `tandem pingpong`. With `pingpong=echo` on its command line it
  * answers each DATA interrupt on channel 0 with a doorbell. With `pingpong=ping`
  * it times `pingpong_iterations` such round trips, and prints them afterwards.
- * It runs the same instructions in every mode.
+ * It runs the same instructions in every mode, on the mailbox and on ivshmem.
  */
 #include "bare.h"
+#include "ivshmem_regs.h"
+#include "pci.h"
 #include "tandem_regs.h"
 
 #define MAX_ITERATIONS 1000000
@@ -14,12 +16,10 @@
 #define DATA_VECTOR 0x40
 
 #define PVH_CMDLINE 24
-#define PCI_COMMAND 0x04
-#define PCI_BAR(index) (0x10 + 4 * (index))
-#define PCI_CAPABILITIES 0x34
 #define KVM_CLOCK_MSR 0x4b564d01
 
 static uintptr_t doorbell;
+static uint32_t ring;
 static volatile bool answered;
 static uint32_t samples[MAX_ITERATIONS];
 
@@ -51,43 +51,31 @@ static const char *after(const char *text, const char *prefix)
 	return NULL;
 }
 
-static uint16_t config_port(unsigned slot, unsigned offset)
+/* DATA of channel 0 has vector 0 in every mode. Over ivshmem, the peers are 0 and 1. */
+static void open_device(void (*on_data)(struct interrupt_frame *))
 {
-	out32(0xcf8, 1u << 31 | slot << 11 | offset);
-	return 0xcfc;
-}
+	unsigned mailbox = pci_find(TANDEM_PCI_VENDOR, TANDEM_PCI_MAILBOX);
+	unsigned slot = mailbox ?: pci_find(TANDEM_PCI_VENDOR, IVSHMEM_PCI_DEVICE);
+	uintptr_t registers;
 
-static uintptr_t bar(unsigned slot, unsigned index)
-{
-	return in32(config_port(slot, PCI_BAR(index))) & ~0xfu;
-}
-
-static void open_mailbox(void (*on_data)(struct interrupt_frame *))
-{
-	unsigned slot = 0, msix;
-	uintptr_t table;
-
-	while (in32(config_port(slot, 0)) != (TANDEM_PCI_MAILBOX << 16 | TANDEM_PCI_VENDOR))
-		if (++slot == 32)
-			fail("there is no mailbox");
-	doorbell = bar(slot, TANDEM_BAR_DOORBELLS) + TANDEM_DOORBELL_DATA(0);
+	if (!slot)
+		fail("there is no mailbox or ivshmem device");
 	set_handler(DATA_VECTOR, on_data);
-
-	/* DATA of channel 0 has vector 0 in every mode. */
-	table = bar(slot, TANDEM_BAR_MSIX);
-	write32(table, MSI_TO_CPU0);
-	write32(table + 8, DATA_VECTOR);
-	write32(table + 12, 0);
-	write32(bar(slot, TANDEM_BAR_REGS) + TANDEM_IEN, 1);
-	/* Memory decoding and bus mastering; then the enable bit of MSI-X, the only capability. */
-	out16(config_port(slot, PCI_COMMAND), 0x7);
-	msix = in8(config_port(slot, PCI_CAPABILITIES));
-	out16(config_port(slot, msix) + 2, 1u << 15);
+	pci_enable(slot);
+	registers = pci_bar(slot, TANDEM_BAR_REGS);
+	if (mailbox) {
+		doorbell = pci_bar(slot, TANDEM_BAR_DOORBELLS) + TANDEM_DOORBELL_DATA(0);
+		write32(registers + TANDEM_IEN, 1);
+	} else {
+		doorbell = registers + IVSHMEM_DOORBELL;
+		ring = IVSHMEM_RING(read32(registers + IVSHMEM_POSITION) ^ 1, 0);
+	}
+	pci_route(slot, 0, DATA_VECTOR);
 }
 
 static INTERRUPT void answer(struct interrupt_frame *frame)
 {
-	write32(doorbell, 1);
+	write32(doorbell, ring);
 	end_of_interrupt();
 }
 
@@ -112,7 +100,7 @@ static uint32_t round_trip(void)
 
 	answered = false;
 	start = ticks();
-	write32(doorbell, 1);
+	write32(doorbell, ring);
 	do
 		wait_for_interrupt();
 	while (!answered);
@@ -143,7 +131,7 @@ static void ping(const char *count)
 	if (!iterations || iterations > MAX_ITERATIONS)
 		fail("pingpong_iterations is not 1 to " TEXT(MAX_ITERATIONS));
 	write_msr(KVM_CLOCK_MSR, (uintptr_t)&clock | 1);
-	open_mailbox(note_answer);
+	open_device(note_answer);
 
 	/* Touch the samples' pages now, so that the host does not fault them in later. */
 	for (i = 0; i < iterations; i += 1024)
@@ -171,7 +159,7 @@ void guest_main(const void *boot_info)
 	if (after(cmdline, "pingpong=ping")) {
 		ping(after(cmdline, "pingpong_iterations="));
 	} else if (after(cmdline, "pingpong=echo")) {
-		open_mailbox(answer);
+		open_device(answer);
 		print("pingpong: ready\n");
 		for (;;)
 			wait_for_interrupt();

@@ -45,9 +45,10 @@ pub fn execute(vm: &Vm, command: &OsStr, stdout: impl Write, stderr: impl Write)
 fn explain(vm: &Vm, error: &Error) -> Verdict {
     let message = headline(error);
     match (error.kind(), vm.state()) {
-        (ErrorKind::Ended, State::Ended(Outcome::PoweredOff | Outcome::Reset)) => {
-            no_status(message)
-        }
+        (
+            ErrorKind::Ended,
+            State::Ended(Outcome::PoweredOff | Outcome::Reset | Outcome::DebugExit(_)),
+        ) => no_status(message),
         (ErrorKind::Ended, State::Ended(outcome)) => Verdict { message, ..outcome.into() },
         (ErrorKind::OutputClosed, _) => Verdict::signalled(Signal::SIGPIPE),
         _ => Verdict::failed(message),

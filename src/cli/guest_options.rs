@@ -10,10 +10,10 @@ use crate::values;
 
 #[derive(Args, Clone)]
 pub struct GuestOptions {
-    /// The kernel: a bzImage, or an ELF file with or without a PVH note
+    /// The kernel: a bzImage, an ELF file or a Multiboot 1 image
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
-    /// An initrd, laid over the kernel's built-in initramfs
+    /// An initrd, laid over the kernel's built-in initramfs; for Multiboot, the modules
     #[arg(long, value_name = "FILE")]
     pub initrd: Option<PathBuf>,
     /// Added to the kernel's default command line

@@ -1,5 +1,6 @@
 //! The `tandem` command: a thin client of the library.
 
+mod broker;
 mod ctl;
 mod doctor;
 mod exec;
@@ -20,6 +21,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -42,7 +44,8 @@ const PEER_EXAMPLES: &str = "\
 Examples:
   tandem peer mbox.sock echo
   tandem peer mbox.sock send 3 0xcafe --reply --timeout 10
-  tandem peer mbox.sock watch --ack";
+  tandem peer mbox.sock watch --ack
+  tandem peer ivshmem.sock --ivshmem send 0 --to 1";
 
 const CTL_EXAMPLES: &str = "\
 Examples:
@@ -72,6 +75,8 @@ enum Command {
     /// Be the other end of a link, from the host
     #[command(after_help = PEER_EXAMPLES)]
     Peer(peer::Options),
+    /// Serve ivshmem peers, Tandem and QEMU alike
+    Broker(broker::Options),
     /// Inspect or poke a guest that runs with --control
     #[command(after_help = CTL_EXAMPLES)]
     Ctl(ctl::Options),
@@ -81,18 +86,21 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the man page of tandem, or of one of its commands
     Man {
-        #[arg(value_parser = ["pingpong", "pair", "peer", "ctl"])]
+        #[arg(value_parser = ["pingpong", "pair", "peer", "broker", "ctl"])]
         command: Option<String>,
     },
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    // ivshmem takes a descriptor for each vector of each peer. Nothing here uses select().
+    let _ = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
     let result = match cli.command {
         None => run::main(&cli.run),
         Some(Command::Pingpong(options)) => pingpong::main(&options),
         Some(Command::Pair(options)) => pair::main(&options),
         Some(Command::Peer(options)) => peer::main(&options),
+        Some(Command::Broker(options)) => broker::main(&options),
         Some(Command::Ctl(options)) => ctl::main(&options),
         Some(Command::Doctor) => doctor::main(),
         Some(Command::Completions { shell }) => print_completions(shell),

@@ -46,9 +46,9 @@ impl Verdict {
         }
     }
 
-    /// A command has said for itself why it failed.
+    /// A command, or a guest that chose its status, has spoken for itself.
     pub fn needs_words(&self) -> bool {
-        self.status != SUCCESS && self.name != "exited"
+        self.status != SUCCESS && !matches!(self.name, "exited" | "debug_exit")
     }
 
     /// Whether the guest's console may hold the reason.
@@ -73,6 +73,8 @@ impl From<Outcome> for Verdict {
             Outcome::Reset => ("reset", SUCCESS),
             Outcome::Panicked => ("panic", CRASHED),
             Outcome::TripleFault => ("triple_fault", CRASHED),
+            // As in QEMU, so it is never 0.
+            Outcome::DebugExit(value) => ("debug_exit", (value << 1 | 1).to_le_bytes()[0]),
             Outcome::TimedOut => ("timeout", TIMED_OUT),
             Outcome::Stopped => ("stopped", FAILED),
             _ => ("failed", FAILED),

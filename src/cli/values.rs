@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tandem::{Link, Mode, Share, Side};
+use tandem::{Ivshmem, Link, Mode, Share, Side};
 
 /// A bare number is MiB, as in QEMU.
 pub fn memory_size(text: &str) -> Result<u64, String> {
@@ -77,10 +77,45 @@ fn fields(text: &str) -> impl Iterator<Item = String> {
     marked.split(',').map(|field| field.replace('\0', ",")).collect::<Vec<_>>().into_iter()
 }
 
+fn socket(fields: &mut impl Iterator<Item = String>) -> Result<PathBuf, &'static str> {
+    fields
+        .next()
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
+        .ok_or("the socket's path is empty")
+}
+
+/// `SOCKET[,vectors=N][,mode=M]`
+#[derive(Clone)]
+pub struct IvshmemSpec(Ivshmem, Option<Mode>);
+
+impl IvshmemSpec {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let mut fields = fields(text);
+        let device = Self(Ivshmem::socket(socket(&mut fields)?), None);
+        fields.try_fold(device, |Self(device, mode), field| {
+            let unknown =
+                || format!("{field:?} is not vectors=N or mode=M; write a comma in a path twice");
+            match field.split_once('=') {
+                Some(("mode", mode)) => Ok(Self(device, Some(mode.parse()?))),
+                Some(("vectors", count)) => {
+                    Ok(Self(device.vectors(count.parse().map_err(|_| unknown())?), mode))
+                }
+                _ => Err(unknown()),
+            }
+        })
+    }
+
+    /// With `mode` if it names none.
+    pub fn device(&self, mode: Mode) -> Ivshmem {
+        self.0.clone().mode(self.1.unwrap_or(mode))
+    }
+}
+
 /// `SOCKET[,mode=M][,shm=SIZE][,side=0|1]`
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LinkSpec {
-    socket: PathBuf,
+    pub socket: PathBuf,
     mode: Option<Mode>,
     shm: Option<u64>,
     side: Option<Side>,
@@ -89,9 +124,7 @@ pub struct LinkSpec {
 impl LinkSpec {
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut fields = fields(text);
-        let socket =
-            fields.next().filter(|path| !path.is_empty()).ok_or("the socket's path is empty")?;
-        let mut spec = Self { socket: socket.into(), ..Self::default() };
+        let mut spec = Self { socket: socket(&mut fields)?, ..Self::default() };
         for field in fields {
             match field.split_once('=') {
                 Some(("mode", mode)) => spec.mode = Some(mode.parse()?),

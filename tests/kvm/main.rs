@@ -2,11 +2,13 @@
 
 mod bad_input;
 mod boot;
+mod broker;
 mod commands;
 mod console;
 mod contract;
 mod control;
 mod ending;
+mod ivshmem;
 mod library;
 mod link;
 mod pair_command;

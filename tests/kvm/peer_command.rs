@@ -43,7 +43,7 @@ fn send_fails_if_its_message_is_not_taken() {
     deaf.wait(tandem::Event::Data(0), PATIENCE).unwrap();
     drop(deaf);
     sender.finish().assert_refused(&["the peer left"]);
-    tandem(&["peer", &socket, "send", "8"]).assert_status(2);
+    tandem(&["peer", &socket, "send", "8"]).assert_refused(&["not 8"]);
 }
 
 #[test]

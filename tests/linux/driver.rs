@@ -1,10 +1,10 @@
 //! The mailbox controller and the ping-pong module, between two Linux guests.
 
-use tandem::Mode;
+use tandem::{Broker, Ivshmem, IvshmemActivity, IvshmemPeer, Link, Mode, Vm};
 
 use crate::shell::{Shell, built};
 use crate::support::process::tandem;
-use crate::support::{MODES, Scratch, assert_has};
+use crate::support::{MODES, PATIENCE, Scratch, assert_has};
 
 const RUN: &str = "echo run >/proc/mbox_pp/control";
 const PARAMETERS: &str = "/sys/module/mbox_pp/parameters";
@@ -138,4 +138,36 @@ fn the_driver_works_after_each_of_100_reloads_and_after_a_rescan() {
         assert_has(&shell.run("dmesg"), "BAR 0 [mem 0xc");
         assert_eq!(shell.run("dmesg | grep -E 'WARNING|BUG'; true"), "");
     }
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn the_module_runs_over_ivshmem_on_any_vector_and_with_any_peer() {
+    let arguments = [
+        "pingpong",
+        "--ivshmem",
+        "--kernel",
+        &built("bzImage"),
+        "--iterations",
+        "200",
+        "--mode",
+        "simple,both",
+    ];
+    assert_eq!(
+        tandem(&arguments).assert_status(0).stderr.matches("mbox_pp: made 200 iterations").count(),
+        2
+    );
+
+    let scratch = Scratch::new();
+    let _broker = Broker::builder(scratch.path("socket")).vectors(20).start().unwrap();
+    let server = Ivshmem::socket(scratch.path("socket")).vectors(20);
+    let [_bystander, peer] = [(); 2].map(|()| IvshmemPeer::join(&server).unwrap());
+    let guest = Vm::builder(built("bzImage")).link(Link::local()).ivshmem(server);
+    let vm = guest.cmdline("quiet mbox_pp.link=1 mbox_pp.channel=19").start().unwrap();
+    let chosen = vm
+        .run("cd /sys/bus/pci/devices/*02.0/ivshmem && cat id peer && echo 1 >peer", PATIENCE)
+        .unwrap();
+    assert_eq!(chosen.stdout, b"2\n3\n");
+    peer.ring(2, 19).unwrap();
+    while peer.next(PATIENCE).unwrap() != IvshmemActivity::Vector(19) {}
 }

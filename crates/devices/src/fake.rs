@@ -96,4 +96,8 @@ impl EventLoop for StalledLoop {
     fn watch(&mut self, _signal: Arc<Signal>, _handler: Box<dyn FnMut() + Send>) -> Result {
         Ok(())
     }
+
+    fn remote(&self) -> Box<dyn EventLoop + Send> {
+        Box::new(Self)
+    }
 }

@@ -63,7 +63,7 @@ pub trait Interrupts {
 }
 
 /// A guest write that raises a signal with no help from the VMM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Trap {
     /// Ports or memory.
     pub space: Space,
@@ -89,6 +89,17 @@ pub trait Mapper {
     fn unmap(&self, address: u64) -> Result;
 }
 
+/// Follows a BAR that holds `memory` from one place, or none, to another.
+pub(crate) fn move_memory(
+    host: &dyn Host,
+    memory: &Arc<SharedMemory>,
+    from: Option<u64>,
+    to: Option<u64>,
+) -> Result {
+    from.map_or(Ok(()), |address| host.unmap(address))?;
+    to.map_or(Ok(()), |address| host.map(address, memory))
+}
+
 /// Why a device ends the run.
 #[derive(Debug)]
 pub enum Shutdown {
@@ -98,6 +109,8 @@ pub enum Shutdown {
     Reset,
     /// The guest reported a panic.
     Panic,
+    /// The guest wrote this value to the debug exit port.
+    DebugExit(u32),
     /// A device cannot go on.
     Failed(Box<dyn std::error::Error + Send + Sync>),
 }
@@ -117,4 +130,6 @@ impl<T: Interrupts + Traps + Mapper + Power + Send + Sync> Host for T {}
 pub trait EventLoop {
     /// Calls `handler` while `signal` is raised. A handler never blocks.
     fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result;
+    /// A handle on the same loop, for other threads and for later. What it fails to watch ends the run.
+    fn remote(&self) -> Box<dyn EventLoop + Send>;
 }

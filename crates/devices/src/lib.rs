@@ -7,9 +7,11 @@ pub mod bus;
 #[cfg(test)]
 mod fake;
 pub mod host;
+pub mod ivshmem;
 pub mod mailbox;
 pub mod pci;
 pub mod power;
+pub mod rtc;
 pub mod serial;
 mod shortcut;
 pub mod stream;

@@ -1,4 +1,4 @@
-//! The one-byte ports through which a guest ends the run.
+//! The ports through which a guest ends the run.
 
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ pub const RESET_VALUE: u8 = 1;
 
 const SLEEP_ENABLE: u8 = 1 << 5;
 const KEYBOARD_PULSE_RESET: u8 = 0xfe;
+const QEMU_POWER_OFF: [u8; 2] = 0x2000u16.to_le_bytes();
 const PVPANIC_PANICKED: u8 = 1;
 
 /// What a port stands for.
@@ -25,6 +26,10 @@ pub enum Switch {
     KeyboardReset,
     /// QEMU's pvpanic.
     Pvpanic,
+    /// QEMU's isa-debug-exit.
+    DebugExit,
+    /// The register where QEMU's PCs take a power-off; small guests write to it unasked.
+    QemuPowerControl,
 }
 
 /// One such port.
@@ -51,6 +56,10 @@ impl Device for PowerPort {
             Switch::AcpiReset if value == RESET_VALUE => Shutdown::Reset,
             Switch::KeyboardReset if value == KEYBOARD_PULSE_RESET => Shutdown::Reset,
             Switch::Pvpanic if value & PVPANIC_PANICKED != 0 => Shutdown::Panic,
+            Switch::QemuPowerControl if data == QEMU_POWER_OFF => Shutdown::PowerOff,
+            Switch::DebugExit => Shutdown::DebugExit(
+                data.iter().rev().fold(0, |all, &byte| all << 8 | u32::from(byte)),
+            ),
             _ => return Ok(()),
         });
         Ok(())

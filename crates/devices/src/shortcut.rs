@@ -1,5 +1,6 @@
 //! The two ways around the VMM. The rule for both: an eventfd is wired exactly while it is live.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Arc;
 
 use tandem_link::Signal;
@@ -42,21 +43,23 @@ impl Irqfd {
 
 /// The guest writes that a device has bound to eventfds.
 #[derive(Default)]
-pub(crate) struct Ioeventfds(Vec<(Trap, Arc<Signal>)>);
+pub(crate) struct Ioeventfds(Bindings);
+
+pub(crate) type Bindings = BTreeMap<Trap, Arc<Signal>>;
 
 impl Ioeventfds {
     /// Binds and unbinds until exactly `wanted` is bound. In between, writes reach the device.
-    pub(crate) fn update(&mut self, host: &dyn Host, wanted: Vec<(Trap, Arc<Signal>)>) -> Result {
-        let has = |list: &[(Trap, Arc<Signal>)], (trap, signal): &(Trap, Arc<Signal>)| {
-            list.iter().any(|other| other.0 == *trap && Arc::ptr_eq(&other.1, signal))
+    pub(crate) fn update(&mut self, host: &dyn Host, wanted: Bindings) -> Result {
+        let is_stale = |trap: &Trap, bound: &mut Arc<Signal>| {
+            !wanted.get(trap).is_some_and(|it| Arc::ptr_eq(it, bound))
         };
-        for (trap, signal) in self.0.extract_if(.., |bound| !has(&wanted, bound)) {
+        for (trap, signal) in self.0.extract_if(.., is_stale) {
             host.unbind(trap, &signal)?;
         }
-        for binding in wanted {
-            if !has(&self.0, &binding) {
-                host.bind(binding.0, &binding.1)?;
-                self.0.push(binding);
+        for (trap, signal) in wanted {
+            if let Entry::Vacant(unbound) = self.0.entry(trap) {
+                host.bind(trap, &signal)?;
+                unbound.insert(signal);
             }
         }
         Ok(())

@@ -1,5 +1,6 @@
 use std::io;
 
+use crate::ivshmem::{MAX_PEERS, MAX_VECTORS};
 use crate::memory::{MAX_SHM_SIZE, MIN_SHM_SIZE};
 use crate::{Side, Size};
 
@@ -24,9 +25,25 @@ pub enum Error {
     OtherUser(u32),
     #[error("the program that listens there is not a Tandem mailbox")]
     NotAMailbox,
+    #[error("the program that listens there is an ivshmem server, not a mailbox; use --ivshmem")]
+    IsIvshmem,
+    #[error(
+        "the program that listens there is a Tandem mailbox, not an ivshmem server; use --mbox-peer"
+    )]
+    IsAMailbox,
+    #[error("the server speaks version {0} of the ivshmem protocol, and Tandem version 0")]
+    IvshmemVersion(i64),
+    #[error("an ivshmem peer has 1 to {MAX_VECTORS} vectors, not {0}")]
+    BadVectors(u16),
+    #[error("refused: the broker has {MAX_PEERS} peers, which is its limit")]
+    BrokerFull,
+    #[error("refused: the broker is out of file descriptors; raise its limit with `ulimit -n`")]
+    BrokerOutOfDescriptors,
+    #[error("the memory file has {}, not {}; remove it, or name no size", Size(*.file), Size(*.asked))]
+    FileSizeDiffers { file: u64, asked: u64 },
     #[error("the peer speaks version {theirs} of the link protocol, and this end version {ours}")]
     Version { ours: u32, theirs: u32 },
-    #[error("the peer broke the link protocol: {0}")]
+    #[error("the program that listens there broke the protocol: {0}")]
     Protocol(&'static str),
     #[error("gave up waiting for {0}")]
     Silent(&'static str),

@@ -5,6 +5,8 @@
 mod end;
 mod error;
 mod event;
+mod fds;
+pub mod ivshmem;
 mod local;
 mod memory;
 mod signal;

@@ -24,7 +24,16 @@ pub fn check_shm_size(size: u64) -> Result<(), Error> {
     if fits { Ok(()) } else { Err(Error::BadSize(size)) }
 }
 
-/// A mapped memfd that no holder can shrink, so that no access ends in SIGBUS.
+pub(crate) fn sealed_memfd(name: &str, size: u64) -> Result<OwnedFd, Error> {
+    let action = "create the shared memory";
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let fd = rustix::fs::memfd_create(name, flags).doing(action)?;
+    rustix::fs::ftruncate(&fd, size).doing(action)?;
+    rustix::fs::fcntl_add_seals(&fd, SEALS).doing(action)?;
+    Ok(fd)
+}
+
+/// A mapped file. No holder can shrink a mailbox's, so no access to that ends in SIGBUS.
 #[derive(Debug)]
 pub struct SharedMemory {
     file: Arc<File>,
@@ -33,12 +42,19 @@ pub struct SharedMemory {
 
 impl SharedMemory {
     pub(crate) fn create(name: &str, size: u64) -> Result<Self, Error> {
-        let action = "create the shared memory";
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let fd = rustix::fs::memfd_create(name, flags).doing(action)?;
-        rustix::fs::ftruncate(&fd, size).doing(action)?;
-        rustix::fs::fcntl_add_seals(&fd, SEALS).doing(action)?;
-        Self::adopt(fd, size)
+        Self::adopt(sealed_memfd(name, size)?, size)
+    }
+
+    /// Maps whatever an ivshmem server sent. Such a file may shrink, so only a guest may touch the
+    /// mapping, where KVM catches the fault; the host goes through [`Self::file`].
+    pub fn foreign(fd: OwnedFd) -> Result<Self, Error> {
+        let file = Arc::new(File::from(fd));
+        let action = "map the shared memory";
+        let size = file.metadata().doing(action)?.len();
+        check_shm_size(size)?;
+        let length = usize::try_from(size).map_err(|_| Error::BadSize(size))?;
+        let mapping = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), length);
+        Ok(Self { file, mapping: mapping.map_err(io::Error::other).doing(action)? })
     }
 
     /// Maps a descriptor from another process, if it is a sealed memfd of `size` bytes.
@@ -49,16 +65,15 @@ impl SharedMemory {
         if !is_sealed {
             return Err(Error::Protocol("its memory is not a memfd with a sealed size"));
         }
-        let action = "map the shared memory";
-        let file = Arc::new(File::from(fd));
-        if file.metadata().doing(action)?.len() != size {
+        if !rustix::fs::fstat(&fd).is_ok_and(|file| u64::try_from(file.st_size) == Ok(size)) {
             return Err(Error::Protocol("its memory does not have the size that it named"));
         }
-        let length = usize::try_from(size).map_err(|_| Error::BadSize(size))?;
-        let mapping = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), length)
-            .map_err(io::Error::other)
-            .doing(action)?;
-        Ok(Self { file, mapping })
+        Self::foreign(fd)
+    }
+
+    /// The file behind the mapping.
+    pub fn file(&self) -> &File {
+        &self.file
     }
 
     /// The size in bytes.

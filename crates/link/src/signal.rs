@@ -53,7 +53,7 @@ impl Signal {
         Self::raised_among([self]) != 0
     }
 
-    /// Bit `n` says whether the `n`th signal is raised. One system call; consumes nothing.
+    /// Bit `n` says whether the `n`th signal is raised, for the first 64. One system call; consumes nothing.
     pub fn raised_among<'a>(signals: impl IntoIterator<Item = &'a Self>) -> u64 {
         Self::wait_for_any(signals, Some(Instant::now()))
     }

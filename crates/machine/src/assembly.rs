@@ -6,10 +6,12 @@ use std::time::Instant;
 use kvm_ioctls::VcpuFd;
 use tandem_devices::bus::Bus;
 use tandem_devices::host::{Doing, EventLoop as _};
+use tandem_devices::ivshmem::Ivshmem;
 use tandem_devices::mailbox::Mailbox;
 use tandem_devices::pci::Function;
 use tandem_devices::stream::Stream;
 use tandem_devices::virtio::{VirtioConsole, VirtioPci, VirtioShare};
+use tandem_link::ivshmem::Connection;
 use tandem_link::{Membership, Signal};
 
 use crate::event_loop::EventLoop;
@@ -39,11 +41,19 @@ pub(crate) struct Handles {
 /// What lives only as long as the run.
 pub(crate) struct Parts {
     pub(crate) vcpus: Vec<VcpuFd>,
-    pub(crate) mailboxes: Vec<Arc<Mailbox>>,
+    pub(crate) linked: Linked,
     pub(crate) bus: Arc<Bus>,
     pub(crate) event_loop: EventLoop,
     pub(crate) vm: Arc<Vm>,
     pub(crate) links: Vec<Membership>,
+    pub(crate) servers: Vec<Connection>,
+}
+
+/// The devices that have peers, in the order of their slots.
+#[derive(Default)]
+pub(crate) struct Linked {
+    pub(crate) mailboxes: Vec<Arc<Mailbox>>,
+    pub(crate) ivshmem: Vec<Arc<Ivshmem>>,
 }
 
 /// Whatever can be refused is refused before a link is touched, so that a start that fails does
@@ -69,18 +79,18 @@ pub(crate) fn assemble(
         virtio.push(VirtioPci::new(
             vm.clone(),
             VirtioConsole::new(guest.ram.clone(), port.clone(), AGENT_PORT)?,
-        ));
+        )?);
         serial_streams.push(com2.clone());
         agent = Some(AgentPorts { streams: [port, com2], news });
     }
     for (index, share) in shares.iter().enumerate() {
         let device =
             VirtioShare::new(guest.ram.clone(), &share.folder, share.read_only, share.tag(index))?;
-        virtio.push(VirtioPci::new(vm.clone(), device));
+        virtio.push(VirtioPci::new(vm.clone(), device)?);
     }
     let (vcpus, windows) = guest.prepare(&kvm, &vm, config.cpus, serial_streams.len())?;
 
-    let mut event_loop = EventLoop::new()?;
+    let mut event_loop = EventLoop::new(run.clone())?;
     let end_with = |ending: Ending| {
         let run = run.clone();
         Box::new(move || run.end(ending.clone()))
@@ -99,8 +109,18 @@ pub(crate) fn assemble(
         mailboxes.push(Mailbox::new(vm.clone(), &mut event_loop, end.clone(), link.mode, tracer)?);
         links.push(end);
     }
-    let functions = mailboxes.iter().map(|mailbox| mailbox.clone() as Arc<dyn Function>);
-    let functions = functions.chain(virtio.into_iter().map(|device| device as _)).collect();
-    let bus = x86::wire(&vm, windows, serial_streams, guest.is_linux, functions)?;
-    Ok((Parts { vcpus, mailboxes, bus, event_loop, vm, links }, Handles { run, console, agent }))
+    let (mut servers, mut ivshmem) = (Vec::new(), Vec::new());
+    for device in &config.ivshmem {
+        let connection = device.join(deadline, config.stop.as_deref())?;
+        ivshmem.push(Ivshmem::new(vm.clone(), &event_loop, connection.clone(), device.mode));
+        servers.push(connection);
+    }
+    let mut functions: Vec<Arc<dyn Function>> =
+        mailboxes.iter().map(|it| it.clone() as _).collect();
+    functions.extend(ivshmem.iter().map(|it| it.clone() as _));
+    functions.extend(virtio.into_iter().map(|it| it as _));
+    let bus = guest.wire(&vm, windows, serial_streams, functions)?;
+    let parts =
+        Parts { vcpus, linked: Linked { mailboxes, ivshmem }, bus, event_loop, vm, links, servers };
+    Ok((parts, Handles { run, console, agent }))
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tandem_devices::mailbox::Mode;
+use tandem_link::ivshmem::{self, Client, Connection};
 use tandem_link::{LocalLink, Membership, Patience, Request, Signal, Size};
 
 use crate::{Error, ShareConfig, Trace};
@@ -29,6 +30,8 @@ pub struct Config {
     pub cpus: u32,
     /// One mailbox each.
     pub links: Vec<LinkConfig>,
+    /// One ivshmem device each.
+    pub ivshmem: Vec<IvshmemConfig>,
     /// Run no guest code until every link has had a peer.
     pub wait_for_peers: bool,
     /// Counted from the start of the set-up.
@@ -55,6 +58,7 @@ impl Config {
             memory: 256 << 20,
             cpus: 1,
             links: Vec::new(),
+            ivshmem: Vec::new(),
             wait_for_peers: false,
             timeout: None,
             stop: None,
@@ -90,8 +94,9 @@ impl Config {
                 "guest memory is {least} to {most} in pages of 4 KiB, not {asked}"
             ));
         }
-        if links.len() > MAX_LINKS {
-            return refuse(format!("a guest has at most {MAX_LINKS} links, not {}", links.len()));
+        let count = links.len() + self.ivshmem.len();
+        if count > MAX_LINKS {
+            return refuse(format!("a guest has at most {MAX_LINKS} links, not {count}"));
         }
         if self.shares.len() > MAX_SHARES {
             return refuse(format!(
@@ -99,11 +104,13 @@ impl Config {
                 self.shares.len()
             ));
         }
-        for link in links {
-            let checked = link.request.shm_size.map_or(Ok(()), tandem_link::check_shm_size);
-            checked.map_err(|error| Error::Config(error.to_string()))?;
-        }
-        Ok(())
+        let sizes =
+            links.iter().filter_map(|link| link.request.shm_size).map(tandem_link::check_shm_size);
+        let vectors = self.ivshmem.iter().map(|device| ivshmem::check_vectors(device.vectors));
+        sizes
+            .chain(vectors)
+            .collect::<Result<(), _>>()
+            .map_err(|error| Error::Config(error.to_string()))
     }
 }
 
@@ -149,13 +156,30 @@ impl LinkConfig {
             }
             Meeting::Local(link) => link.join(self.request),
         };
-        let link = self.meeting.to_string();
-        joined.map_err(|source| match source {
-            tandem_link::Error::Stopped => Error::Stopped,
-            tandem_link::Error::Silent(_) if deadline.is_some_and(|at| at <= Instant::now()) => {
-                Error::TimedOut { link }
-            }
-            source => Error::Link { link, source },
+        joined.map_err(|source| Error::of_join(self.meeting.to_string(), source, deadline))
+    }
+}
+
+/// One client of an ivshmem server.
+#[derive(Clone, Debug)]
+pub struct IvshmemConfig {
+    /// The server's.
+    pub socket: PathBuf,
+    /// The device's MSI-X vectors.
+    pub vectors: u16,
+    /// The way that interrupts take.
+    pub mode: Mode,
+}
+
+impl IvshmemConfig {
+    /// As [`LinkConfig::join`].
+    pub fn join(
+        &self,
+        deadline: Option<Instant>,
+        stop: Option<&Signal>,
+    ) -> Result<Connection, Error> {
+        Client::join(&self.socket, self.vectors, Patience::new(deadline, stop)).map_err(|source| {
+            Error::of_join(format!("ivshmem {}", self.socket.display()), source, deadline)
         })
     }
 }

@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::time::Instant;
 
 use tandem_devices::host::HostError;
 
@@ -44,4 +45,20 @@ pub enum Error {
     /// A stop was requested during a join.
     #[error("stopped before the guest started")]
     Stopped,
+}
+
+impl Error {
+    pub(crate) fn of_join(
+        link: String,
+        source: tandem_link::Error,
+        deadline: Option<Instant>,
+    ) -> Self {
+        match source {
+            tandem_link::Error::Stopped => Self::Stopped,
+            tandem_link::Error::Silent(_) if deadline.is_some_and(|at| at <= Instant::now()) => {
+                Self::TimedOut { link }
+            }
+            source => Self::Link { link, source },
+        }
+    }
 }

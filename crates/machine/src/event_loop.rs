@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
+use event_manager::{
+    EventManager, EventOps, EventSet, Events, MutEventSubscriber, RemoteEndpoint, SubscriberOps,
+};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use tandem_devices::host::{self, Doing, Result};
 use tandem_link::Signal;
@@ -23,15 +25,23 @@ impl MutEventSubscriber for Subscriber {
         (self.handler)();
     }
 
-    // `EventLoop::add` registers the source, since it can report a failure.
+    // `add` registers the source, since it can report a failure.
     fn init(&mut self, _: &mut EventOps) {}
 }
 
-pub(crate) struct EventLoop(EventManager<Subscriber>);
+pub(crate) struct EventLoop {
+    manager: EventManager<Subscriber>,
+    run: Arc<Run>,
+}
 
 impl EventLoop {
-    pub(crate) fn new() -> Result<Self> {
-        EventManager::new().map(Self).map_err(io::Error::other).doing("create the event loop")
+    pub(crate) fn new(run: Arc<Run>) -> Result<Self> {
+        Ok(Self {
+            manager: EventManager::new()
+                .map_err(io::Error::other)
+                .doing("create the event loop")?,
+            run,
+        })
     }
 
     /// Calls `handler` from `deadline` on. Unlike a timeout on each wait, it costs a wait nothing.
@@ -42,14 +52,15 @@ impl EventLoop {
         // Zero would turn the timer off.
         let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
         timer.set(Expiration::OneShot(left.into()), TimerSetTimeFlags::empty()).doing(action)?;
-        self.add(Box::new(timer), handler)
+        add(&mut self.manager, Box::new(timer), handler)
     }
 
     /// Returns when the run is over.
-    pub(crate) fn serve(&mut self, run: &Run) -> Result {
-        self.add(Box::new(run.over.clone()), Box::new(|| {}))?;
+    pub(crate) fn serve(&mut self) -> Result {
+        let run = &self.run;
+        add(&mut self.manager, Box::new(run.over.clone()), Box::new(|| {}))?;
         loop {
-            let events = self.0.run().map_err(io::Error::other).doing("wait for events")?;
+            let events = self.manager.run().map_err(io::Error::other).doing("wait for events")?;
             if run.is_over() {
                 return Ok(());
             }
@@ -58,17 +69,44 @@ impl EventLoop {
             }
         }
     }
+}
 
-    fn add(&mut self, source: Box<dyn AsFd + Send>, handler: Box<dyn FnMut() + Send>) -> Result {
-        let events = Events::new_raw(source.as_fd().as_raw_fd(), EventSet::IN);
-        let id = self.0.add_subscriber(Subscriber { _source: source, handler });
-        let added = self.0.event_ops(id).and_then(|mut ops| ops.add(events));
-        added.map_err(io::Error::other).doing("watch a descriptor")
-    }
+fn add(
+    manager: &mut dyn SubscriberOps<Subscriber = Subscriber>,
+    source: Box<dyn AsFd + Send>,
+    handler: Box<dyn FnMut() + Send>,
+) -> Result {
+    let events = Events::new_raw(source.as_fd().as_raw_fd(), EventSet::IN);
+    let id = manager.add_subscriber(Subscriber { _source: source, handler });
+    let added = manager.event_ops(id).and_then(|mut ops| ops.add(events));
+    added.map_err(io::Error::other).doing("watch a descriptor")
 }
 
 impl host::EventLoop for EventLoop {
     fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result {
-        self.add(Box::new(signal), handler)
+        add(&mut self.manager, Box::new(signal), handler)
+    }
+
+    fn remote(&self) -> Box<dyn host::EventLoop + Send> {
+        Box::new(Remote { endpoint: self.manager.remote_endpoint(), run: self.run.clone() })
+    }
+}
+
+struct Remote {
+    endpoint: RemoteEndpoint<Subscriber>,
+    run: Arc<Run>,
+}
+
+impl host::EventLoop for Remote {
+    fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result {
+        let run = self.run.clone();
+        let sent = self
+            .endpoint
+            .fire(move |it| add(it, Box::new(signal), handler).unwrap_or_else(|e| run.end(e)));
+        sent.map_err(io::Error::other).doing("reach the event loop")
+    }
+
+    fn remote(&self) -> Box<dyn host::EventLoop + Send> {
+        Box::new(Self { endpoint: self.endpoint.clone(), run: self.run.clone() })
     }
 }

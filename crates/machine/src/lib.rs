@@ -19,7 +19,7 @@ mod trace;
 mod x86;
 
 pub use assembly::AgentPorts;
-pub use config::{Config, LinkConfig, Meeting};
+pub use config::{Config, IvshmemConfig, LinkConfig, Meeting};
 pub use error::Error;
 pub use kvm::support::{Capability, Virtualization, capabilities};
 pub use machine::{Machine, Stats};

@@ -7,11 +7,12 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use tandem_devices::host::Doing;
+use tandem_devices::ivshmem::IvshmemStats;
 use tandem_devices::mailbox::{Mailbox, MailboxStats};
 use tandem_devices::stream::Stream;
 use tandem_link::Signal;
 
-use crate::assembly::{AgentPorts, Handles, Parts, assemble};
+use crate::assembly::{AgentPorts, Handles, Linked, Parts, assemble};
 use crate::kvm::vcpu::{Registers, Vcpus};
 use crate::{Config, Ending, Error, x86};
 
@@ -26,20 +27,27 @@ pub struct Stats {
     pub event_loop_wakeups: u64,
     /// In the order of the links.
     pub mailboxes: Vec<MailboxStats>,
+    /// In their order.
+    pub ivshmem: Vec<IvshmemStats>,
 }
 
+type DeviceStats = (Vec<MailboxStats>, Vec<IvshmemStats>);
+
 enum Phase {
-    Running(Vec<Arc<Mailbox>>),
+    Running(Linked),
     /// The devices are gone; these were their last counters.
-    Ending(Vec<MailboxStats>),
+    Ending(DeviceStats),
     /// Everything is freed.
-    Ended(Vec<MailboxStats>, Ending),
+    Ended(DeviceStats, Ending),
 }
 
 impl Phase {
-    fn stats(&self) -> Vec<MailboxStats> {
+    fn stats(&self) -> DeviceStats {
         match self {
-            Self::Running(mailboxes) => mailboxes.iter().map(|mailbox| mailbox.stats()).collect(),
+            Self::Running(Linked { mailboxes, ivshmem }) => (
+                mailboxes.iter().map(|it| it.stats()).collect(),
+                ivshmem.iter().map(|it| it.stats()).collect(),
+            ),
             Self::Ending(last) | Self::Ended(last, _) => last.clone(),
         }
     }
@@ -67,9 +75,9 @@ impl Machine {
         let (mut parts, handles) = assemble(config, deadline)?;
         let shared = Arc::new(Shared {
             handles,
-            vcpus: Arc::default(),
+            vcpus: parts.vm.vcpus.clone(),
             awaits_peers: config.wait_for_peers.into(),
-            phase: Mutex::new(Phase::Running(std::mem::take(&mut parts.mailboxes))),
+            phase: Mutex::new(Phase::Running(std::mem::take(&mut parts.linked))),
             ended: Condvar::new(),
         });
         let (owner, stop) = (shared.clone(), config.stop.clone());
@@ -96,7 +104,7 @@ impl Machine {
 
     /// Calls `look` with the mailboxes, unless the guest has ended. It must not wait.
     pub fn with_mailboxes<T>(&self, look: impl FnOnce(&[Arc<Mailbox>]) -> T) -> Option<T> {
-        if let Phase::Running(mailboxes) = &*self.shared.phase.lock() {
+        if let Phase::Running(Linked { mailboxes, .. }) = &*self.shared.phase.lock() {
             Some(look(mailboxes))
         } else {
             None
@@ -105,12 +113,14 @@ impl Machine {
 
     /// The counters so far.
     pub fn stats(&self) -> Stats {
+        let (mailboxes, ivshmem) = self.shared.phase.lock().stats();
         let counters = &self.shared.handles.run.counters;
         Stats {
             mmio_exits: counters.mmio_exits.get(),
             port_exits: counters.port_exits.get(),
             event_loop_wakeups: counters.event_loop_wakeups.get(),
-            mailboxes: self.shared.phase.lock().stats(),
+            mailboxes,
+            ivshmem,
         }
     }
 
@@ -176,17 +186,19 @@ impl Shared {
         stop: Option<&Signal>,
     ) -> Result<(), Error> {
         let run = &self.handles.run;
-        let has_peer = |link: &tandem_link::Membership| {
-            Signal::wait_for_any([link.met(), &run.over].into_iter().chain(stop), deadline) == 1
+        let has_peer = |met: &Signal| {
+            Signal::wait_for_any([met, &run.over].into_iter().chain(stop), deadline) == 1
         };
+        let mut meetings =
+            parts.links.iter().map(|it| it.met()).chain(parts.servers.iter().map(|it| it.met()));
         // If the wait is cut short, the event loop finds the reason at once.
-        if !self.awaits_peers.load(Ordering::Acquire) || parts.links.iter().all(has_peer) {
+        if !self.awaits_peers.load(Ordering::Acquire) || meetings.all(has_peer) {
             self.awaits_peers.store(false, Ordering::Release);
             for vcpu in parts.vcpus.drain(..) {
                 self.vcpus.spawn(vcpu, parts.bus.clone(), run.clone())?;
             }
         }
-        Ok(parts.event_loop.serve(run)?)
+        Ok(parts.event_loop.serve()?)
     }
 
     fn take_down(&self, parts: Parts) {

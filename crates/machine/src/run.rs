@@ -20,6 +20,8 @@ pub enum Ending {
     Panic,
     /// A vCPU met a triple fault.
     TripleFault,
+    /// The guest wrote this value to the debug exit port.
+    DebugExit(u32),
     /// The timeout passed.
     TimedOut,
     /// The owner stopped it.
@@ -46,6 +48,7 @@ impl From<Shutdown> for Ending {
             Shutdown::PowerOff => Self::PowerOff,
             Shutdown::Reset => Self::Reset,
             Shutdown::Panic => Self::Panic,
+            Shutdown::DebugExit(value) => Self::DebugExit(value),
             Shutdown::Failed(error) => Error::Failed(error).into(),
         }
     }

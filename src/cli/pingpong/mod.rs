@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 use clap::Args;
-use tandem::{Host, Mode};
+use tandem::{Broker, Host, Mode};
 
 use crate::status::{self, CommandResult, Verdict};
 use crate::{signals, stdio, values};
@@ -34,6 +34,9 @@ pub struct Options {
     /// The modes to measure
     #[arg(long, value_name = "M", value_delimiter = ',', default_value = "simple,receive,both")]
     mode: Vec<Mode>,
+    /// Link the guests through ivshmem in place of the mailbox
+    #[arg(long)]
+    ivshmem: bool,
     /// Measure this guest, such as the one from scripts/build-guest, in place of the embedded probe
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
@@ -51,6 +54,8 @@ pub fn main(options: &Options) -> CommandResult {
     signals::watch(move |signal| _ = on_signal.send(News::Signal(signal)))?;
     let host = Host::probe()?.virtualization.to_string();
 
+    let device = if options.ivshmem { "ivshmem" } else { "mailbox" };
+
     let no_folder =
         |error| format!("cannot use {}: {error}; set TMPDIR", std::env::temp_dir().display());
     let folder = tempfile::Builder::new().prefix("tandem-").tempdir().map_err(no_folder)?;
@@ -60,7 +65,7 @@ pub fn main(options: &Options) -> CommandResult {
 
     for (index, &mode) in options.mode.iter().enumerate() {
         let summary = match court.play(mode) {
-            Ok(measured) => Summary::new(mode.to_string(), host.clone(), measured),
+            Ok(measured) => Summary::new(mode.to_string(), device, host.clone(), measured),
             Err(verdict) => {
                 stdio::say(&verdict.message);
                 return Ok(verdict.status);
@@ -69,7 +74,7 @@ pub fn main(options: &Options) -> CommandResult {
         let mut text = if options.json { serde_json::to_string(&summary)? } else { summary.row() };
         if index == 0 && !options.json {
             let title = format!(
-                "{} round trips a mode ({host}); exits and wake-ups of both VMMs a round trip",
+                "{} {device} round trips a mode ({host}); exits and wake-ups of both VMMs a round trip",
                 options.iterations
             );
             text = format!("{title}\n{}\n{text}", Summary::HEADING);
@@ -90,6 +95,12 @@ struct Court<'a> {
 
 impl Court<'_> {
     fn play(&mut self, mode: Mode) -> Result<Measurement, Verdict> {
+        // A new one for each mode, so that the two guests have the IDs 0 and 1.
+        let _broker = self
+            .options
+            .ivshmem
+            .then(|| Broker::builder(self.folder.join("link")).start())
+            .transpose()?;
         let mut measured = Measurement::default();
         let mut players = vec![self.start(Role::Echo, mode)?];
         let mut is_done = false;
@@ -138,7 +149,12 @@ impl Court<'_> {
         command.arg("--kernel").arg(kernel.clone().unwrap_or_else(|| self.folder.join("probe")));
         command.args(initrd.iter().flat_map(|path| [Path::new("--initrd"), path]));
         let socket = self.folder.join("link").to_string_lossy().replace(',', ",,");
-        command.args(["--mbox-peer", &socket, "--mode", &mode.to_string()]);
+        command.args([
+            if self.options.ivshmem { "--ivshmem" } else { "--mbox-peer" },
+            &socket,
+            "--mode",
+            &mode.to_string(),
+        ]);
         command.args(["--timeout", &timeout.as_secs_f64().to_string()]);
         command.args(["--cmdline", &format!("quiet pingpong_iterations={iterations}")]);
         Player::start(command, role, self.folder, self.sender.clone()).map_err(failed)

@@ -6,6 +6,7 @@ use serde::Serialize;
 pub struct Summary {
     version: u32,
     path: String,
+    device: &'static str,
     host: String,
     iterations: usize,
     min_ns: u64,
@@ -34,7 +35,12 @@ impl Summary {
         "path        min µs    p50 µs    p99 µs  p99.9 µs    max µs   exits  wake-ups";
 
     /// There must be a sample.
-    pub fn new(path: String, host: String, mut measured: Measurement) -> Self {
+    pub fn new(
+        path: String,
+        device: &'static str,
+        host: String,
+        mut measured: Measurement,
+    ) -> Self {
         let samples = &mut measured.samples;
         samples.sort_unstable();
         // The nearest rank: a value that was measured, never a blend of two.
@@ -44,6 +50,7 @@ impl Summary {
         Self {
             version: 1,
             path,
+            device,
             host,
             iterations: samples.len(),
             min_ns: per_mille(0),
@@ -72,7 +79,7 @@ mod tests {
     fn percentiles_are_nearest_ranks() {
         let samples = (1..=2000).rev().collect();
         let measured = Measurement { samples, warm_up: 500, mmio_exits: 5010, wakeups: 0 };
-        let it = Summary::new("both".into(), "test".into(), measured);
+        let it = Summary::new("both".into(), "mailbox", "test".into(), measured);
         assert_eq!(
             [it.min_ns, it.p50_ns, it.p99_ns, it.p999_ns, it.max_ns],
             [1, 1000, 1980, 1998, 2000]

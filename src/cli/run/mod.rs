@@ -8,30 +8,35 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use clap::Args;
+use clap::{ArgGroup, Args};
 use serde::Serialize;
 use tandem::{Builder, Outcome, Stats, Vm};
 
+use crate::exec;
 use crate::guest_options::GuestOptions;
 use crate::report_file::ReportFile;
 use crate::status::{self, CommandResult, Verdict};
 use crate::stdio::{self, InputEnd, Raw};
 use crate::supervision::{RunOptions, Supervisor, console_tail};
 use crate::terminal::{EscapeKey, RawMode};
-use crate::{exec, values::LinkSpec};
+use crate::values::{IvshmemSpec, LinkSpec};
 use control::ControlSocket;
 
 #[derive(Args)]
 #[group(skip)]
+#[command(group = ArgGroup::new("links").multiple(true))]
 #[command(mut_arg("kernel", |kernel| kernel.required(true)))]
 pub struct Options {
     #[command(flatten)]
     guest: GuestOptions,
     /// Add a mailbox, linked to the other guest that names SOCKET; may be repeated
-    #[arg(long, value_name = "SOCKET[,mode=M][,shm=SIZE][,side=0|1]", value_parser = LinkSpec::parse)]
+    #[arg(long, value_name = "SOCKET[,mode=M][,shm=SIZE][,side=0|1]", value_parser = LinkSpec::parse, group = "links")]
     mbox_peer: Vec<LinkSpec>,
+    /// Add an ivshmem-doorbell device, a client of the server at SOCKET; may be repeated
+    #[arg(long, value_name = "SOCKET[,vectors=N][,mode=M]", value_parser = IvshmemSpec::parse, group = "links")]
+    ivshmem: Vec<IvshmemSpec>,
     /// Start the guest only when every link has a peer
-    #[arg(long, requires = "mbox_peer")]
+    #[arg(long, requires = "links")]
     wait_peer: bool,
     #[command(flatten)]
     run: RunOptions,
@@ -84,6 +89,9 @@ fn run(options: &Options) -> CommandResult<(Verdict, Stats)> {
         .map(|it| it.link(options.guest.mode.unwrap_or_default(), options.run.shm));
     let builder =
         links.fold(options.guest.builder(), Builder::link).wait_for_peers(options.wait_peer);
+    let devices =
+        options.ivshmem.iter().map(|it| it.device(options.guest.mode.unwrap_or_default()));
+    let builder = devices.fold(builder, Builder::ivshmem);
     let shows_console = options.guest.exec.is_none() || options.run.verbose;
     let vm = match supervisor.adopt(builder.lossless_console(shows_console)).start() {
         Ok(vm) => Arc::new(vm),

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tandem_link::{CHANNELS, End, Event, Peer, Signal};
 
 use crate::bus::aligned_word;
-use crate::host::{EventLoop, Host, Result, Shutdown};
+use crate::host::{EventLoop, Host, Result, Shutdown, move_memory};
 use crate::pci::{Control, Description, Function};
 use inbox::{Inbox, LINK_CHANGE, bit, by_channel, every};
 pub use inspect::{MailboxRegisters, MailboxState, MailboxStats, VectorState};
@@ -187,10 +187,10 @@ impl Function for Mailbox {
 
     fn place_bar(&self, bar: usize, address: Option<u64>) -> Result {
         let old = self.state.lock().outbox.place_bar(bar, address)?;
-        match (bar, old, address) {
-            (MEMORY_BAR, _, Some(new)) => self.host.map(new, self.end.memory()),
-            (MEMORY_BAR, Some(old), None) => self.host.unmap(old),
-            _ => Ok(()),
+        if bar == MEMORY_BAR {
+            move_memory(&*self.host, self.end.memory(), old, address)
+        } else {
+            Ok(())
         }
     }
 

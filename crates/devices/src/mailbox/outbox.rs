@@ -8,7 +8,7 @@ use super::layout::{self, DOORBELL_BAR, PLAIN_WORD, PORT_DOORBELL_BAR, REGISTER_
 use super::{Mode, Step, Tracer};
 use crate::bus::Space;
 use crate::host::{Host, Result, Trap};
-use crate::shortcut::Ioeventfds;
+use crate::shortcut::{Bindings, Ioeventfds};
 
 pub(super) struct Outbox {
     host: Arc<dyn Host>,
@@ -80,7 +80,7 @@ impl Outbox {
     }
 
     fn rebind(&mut self) -> Result {
-        let mut wanted = Vec::new();
+        let mut wanted = Bindings::new();
         for event in Event::all().filter(|_| self.direct) {
             let mut want = |bar: usize, space, offset: u64, value| {
                 let trap = self.bars[bar].map(|base| Trap { space, address: base + offset, value });

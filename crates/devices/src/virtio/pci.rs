@@ -8,8 +8,7 @@ use virtio_queue::QueueT;
 use super::queues::NO_VECTOR;
 use super::{Backend, Identity};
 use crate::host::{Host, Result};
-use crate::pci::{Bar, BarKind, Control, Description, Function, Gate, MsixTable};
-use crate::shortcut::Irqfd;
+use crate::pci::{Bar, BarKind, Control, Description, Function, MsixTable, Vectors};
 
 const REGISTER_BAR: usize = 0;
 const MSIX_BAR: usize = 1;
@@ -34,44 +33,34 @@ struct Selection {
     queue: u16,
 }
 
-struct State {
-    selection: Selection,
-    msix: MsixTable,
-    irqfds: Vec<Irqfd>,
-}
-
 /// A [`Backend`] as a PCI function.
 pub struct VirtioPci {
-    host: Arc<dyn Host>,
     backend: Arc<dyn Backend>,
     identity: Identity,
-    vectors: u16,
-    state: Mutex<State>,
+    vector_count: u16,
+    vectors: Mutex<Vectors>,
+    selection: Mutex<Selection>,
 }
 
 impl VirtioPci {
     /// In its state after a reset.
-    pub fn new(host: Arc<dyn Host>, backend: Arc<dyn Backend>) -> Arc<Self> {
+    pub fn new(host: Arc<dyn Host>, backend: Arc<dyn Backend>) -> Result<Arc<Self>> {
         let interrupts = &backend.queues().interrupts;
-        let irqfds = interrupts.iter().map(|signal| Irqfd::new(&*host, signal.clone())).collect();
-        let vectors = u16::try_from(interrupts.len()).unwrap_or(0);
-        let state = Mutex::new(State {
-            selection: Selection::default(),
-            msix: MsixTable::new(vectors),
-            irqfds,
-        });
-        Arc::new(Self { host, identity: backend.identity(), backend, vectors, state })
+        let vector_count = u16::try_from(interrupts.len()).unwrap_or(0);
+        let mut vectors = Vectors::new(host, vector_count, true);
+        interrupts.iter().try_for_each(|signal| vectors.connect(signal.clone()))?;
+        let (identity, selection) = (backend.identity(), Mutex::default());
+        Ok(Arc::new(Self {
+            backend,
+            identity,
+            vector_count,
+            vectors: Mutex::new(vectors),
+            selection,
+        }))
     }
 
     fn features(&self) -> u64 {
         VERSION_1 | u64::from(self.identity.features)
-    }
-
-    fn change_msix(&self, change: impl FnOnce(&mut MsixTable)) -> Result {
-        let State { msix, irqfds, .. } = &mut *self.state.lock();
-        change(msix);
-        let mut irqfds = irqfds.iter_mut().enumerate();
-        irqfds.try_for_each(|(vector, irqfd)| irqfd.update(&*self.host, msix.gate(vector).msi()))
     }
 
     /// The common configuration structure, field by field.
@@ -82,7 +71,7 @@ impl VirtioPci {
             driver_features,
             config_vector,
             queue,
-        } = self.state.lock().selection;
+        } = *self.selection.lock();
         let state = self.backend.queues().state.lock();
         let offered =
             self.features().checked_shr(device_features_half.saturating_mul(32)).unwrap_or(0);
@@ -116,8 +105,8 @@ impl VirtioPci {
     }
 
     fn write_common(&self, offset: u64, data: &[u8]) {
-        let selection = &mut self.state.lock().selection;
-        let known = |vector: u16| (vector < self.vectors).then_some(vector);
+        let selection = &mut *self.selection.lock();
+        let known = |vector: u16| (vector < self.vector_count).then_some(vector);
         match (offset, data) {
             (0x00, &[a, b, c, d]) => {
                 selection.device_features_half = u32::from_le_bytes([a, b, c, d])
@@ -191,7 +180,7 @@ impl Function for VirtioPci {
             class: self.identity.class,
             revision: 1,
             bars: vec![bar(REGISTER_BAR), bar(MSIX_BAR)],
-            msix: Some((1, self.vectors)),
+            msix: Some((1, self.vector_count)),
             vendor_capabilities: vec![
                 capability(1, COMMON, COMMON_SIZE, &[]),
                 capability(2, NOTIFY, 4, &[0; 4]),
@@ -202,7 +191,7 @@ impl Function for VirtioPci {
     }
 
     fn set_control(&self, control: Control) -> Result {
-        self.change_msix(|msix| msix.control = control)
+        self.vectors.lock().change(|msix| msix.control = control)
     }
 
     fn place_bar(&self, _bar: usize, _address: Option<u64>) -> Result {
@@ -211,13 +200,7 @@ impl Function for VirtioPci {
 
     fn read_bar(&self, bar: usize, offset: u64, data: &mut [u8]) -> Result {
         if bar == MSIX_BAR {
-            let msix = &self.state.lock().msix;
-            let interrupts = self.backend.queues().interrupts.iter().enumerate();
-            let held = interrupts
-                .filter(|(vector, it)| msix.gate(*vector) == Gate::Masked && it.is_raised());
-            let pending =
-                if MsixTable::shows_pending(offset) { held.map(|it| 1 << it.0).sum() } else { 0 };
-            msix.read(offset, data, pending);
+            self.vectors.lock().read(offset, data);
         } else if let Some(within) = offset.checked_sub(DEVICE_CONFIG.into()) {
             copy_from(&self.identity.config, within, data);
         } else {
@@ -228,7 +211,7 @@ impl Function for VirtioPci {
 
     fn write_bar(&self, bar: usize, offset: u64, data: &[u8]) -> Result {
         if bar == MSIX_BAR {
-            return self.change_msix(|msix| msix.write(offset, data));
+            return self.vectors.lock().change(|msix| msix.write(offset, data));
         }
         if offset == u64::from(NOTIFY) {
             self.backend.notified();

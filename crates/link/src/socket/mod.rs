@@ -7,6 +7,7 @@ mod server;
 mod wire;
 
 use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,8 @@ use crate::signal::poll_until;
 use crate::{End, Error, Membership, Request, Signal, check_shm_size};
 use path::{Found, SocketPath};
 pub use private::{PrivateListener, connect_private};
+
+pub(crate) use wire::MAGIC;
 
 /// How long either end bears the other's silence during a join.
 const SILENCE: Duration = Duration::from_secs(10);
@@ -35,8 +38,12 @@ impl<'a> Patience<'a> {
         Self { deadline: deadline.map_or(usual, |at| at.min(usual)), stop }
     }
 
+    pub(crate) fn at_most(self, time: Duration) -> Self {
+        Self { deadline: self.deadline.min(Instant::now() + time), ..self }
+    }
+
     /// Waits for `fd` to be readable or, with none, for a moment.
-    fn wait(&self, fd: Option<BorrowedFd>, awaited: &'static str) -> Result<(), Error> {
+    pub(crate) fn wait(&self, fd: Option<BorrowedFd>, awaited: &'static str) -> Result<(), Error> {
         let moment = Instant::now() + Duration::from_millis(2);
         let until = if fd.is_some() { self.deadline } else { moment };
         let stop = self.stop.map(|stop| PollFd::new(stop, PollFlags::IN));
@@ -50,6 +57,11 @@ impl<'a> Patience<'a> {
             Ok(())
         }
     }
+}
+
+/// Connects without waiting. The inner error is the one that `connect` gave.
+pub(crate) fn connect(path: &Path) -> Result<rustix::io::Result<UnixStream>, Error> {
+    Ok(SocketPath::new(path)?.connect())
 }
 
 /// Takes a free end of the link at `path`, making the link if nobody is on it. A thread serves

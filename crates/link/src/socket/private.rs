@@ -31,19 +31,32 @@ impl PrivateListener {
             let fds = [self.0.as_fd(), stop.as_fd()];
             poll_until(&mut fds.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN)), None)
                 .doing("wait")?;
-            match rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC).map(UnixStream::from) {
-                Ok(stream) if wire::check_user(&stream).is_ok() => return Ok(Some(stream)),
-                Ok(_) | Err(rustix::io::Errno::AGAIN) => {}
-                Err(errno) => return Err(errno).doing("accept a caller"),
+            if let Some(stream) = self.try_accept()? {
+                return Ok(Some(stream));
             }
         }
         Ok(None)
+    }
+
+    /// Takes a caller that waits, if it is one of this user's processes.
+    pub(crate) fn try_accept(&self) -> Result<Option<UnixStream>, Error> {
+        match rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC).map(UnixStream::from) {
+            Ok(stream) => Ok(wire::check_user(&stream).is_ok().then_some(stream)),
+            Err(rustix::io::Errno::AGAIN) => Ok(None),
+            Err(errno) => Err(errno).doing("accept a caller"),
+        }
+    }
+}
+
+impl AsFd for PrivateListener {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
 /// Connects to a [`PrivateListener`] of this user's.
 pub fn connect_private(path: &Path) -> Result<UnixStream, Error> {
-    let stream = SocketPath::new(path)?.connect().doing("connect")?;
+    let stream = super::connect(path)?.doing("connect")?;
     wire::check_user(&stream)?;
     stream.set_nonblocking(false).doing("connect").map(|()| stream)
 }

@@ -164,7 +164,7 @@ struct Caller {
 impl Caller {
     fn greet(stream: UnixStream) -> Option<Self> {
         wire::check_user(&stream).ok()?;
-        wire::send(&stream, &wire::greeting(), &[]).ok()?;
+        crate::fds::send(&stream, &wire::greeting(), &[]).ok()?;
         let deadline = Instant::now() + SILENCE;
         Some(Self { stream, heard: Default::default(), filled: 0, request: None, deadline })
     }

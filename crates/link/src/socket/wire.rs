@@ -1,21 +1,21 @@
 //! The bytes and descriptors of a join. Each message is 16 bytes, little-endian.
 
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sockopt};
+use rustix::io;
+use rustix::net::sockopt;
 
 use crate::end::{Seat, signals};
 use crate::error::Doing;
+use crate::fds::send;
 use crate::memory::Words;
 use crate::{EVENTS, Error, Refusal, Request, SharedMemory, Side, Signal, check_shm_size};
 
 pub(super) type Message = [u8; 16];
 
-const MAGIC: [u8; 8] = *b"TANDEMBX";
+pub(crate) const MAGIC: [u8; 8] = *b"TANDEMBX";
 const VERSION: u32 = 1;
 const ANY_SIDE: u32 = u32::MAX;
 
@@ -46,6 +46,9 @@ pub(super) fn greeting() -> Message {
 
 /// Refuses as soon as `start` cannot be the start of a greeting.
 pub(super) fn check_greeting(start: &[u8]) -> Result<(), Error> {
+    if start.first() == Some(&0) {
+        return Err(Error::IsIvshmem);
+    }
     if start.iter().zip(MAGIC).any(|(&theirs, ours)| theirs != ours) {
         return Err(Error::NotAMailbox);
     }
@@ -119,18 +122,6 @@ pub(super) fn decode_verdict(
         outgoing: signals(&mut next)?,
     };
     Ok((seat, listener))
-}
-
-/// Never waits: a whole join is far smaller than a socket's buffer.
-pub(super) fn send(stream: &UnixStream, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if !fds.is_empty() {
-        control.push(SendAncillaryMessage::ScmRights(fds));
-    }
-    let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-    rustix::net::sendmsg(stream, &[IoSlice::new(bytes)], &mut control, flags)?;
-    Ok(())
 }
 
 /// A link is for one user's processes.

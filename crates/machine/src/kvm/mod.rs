@@ -1,6 +1,7 @@
 //! KVM behind the traits that devices use, and the threads that run the vCPUs.
 
 mod exit;
+mod irqfd;
 mod kick;
 pub(crate) mod support;
 pub(crate) mod vcpu;

@@ -86,6 +86,16 @@ impl Vcpus {
         threads.iter().map(registers).collect()
     }
 
+    /// Runs `work` while no vCPU is in the guest. Unlike a hold it waits for no device, so a vCPU
+    /// may call it.
+    pub(super) fn outside_guest<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.holds.fetch_add(1, SeqCst);
+        self.kick_while(&mut self.threads.lock(), |thread| thread.is_in_guest.load(SeqCst));
+        let result = work();
+        self.release();
+        result
+    }
+
     pub(crate) fn release(&self) {
         let _threads = self.threads.lock();
         self.holds.fetch_sub(1, SeqCst);

@@ -18,6 +18,8 @@ use tandem_devices::host::{
 use tandem_link::{SharedMemory, Signal};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
+use super::irqfd::Attacher;
+use super::vcpu::Vcpus;
 use crate::run::Run;
 use crate::x86;
 
@@ -32,6 +34,8 @@ pub(crate) struct Vm {
     mapped: Mutex<BTreeMap<u32, (u64, Arc<SharedMemory>)>>,
     routes: Mutex<BTreeMap<Route, Msi>>,
     next_route: AtomicU32,
+    attacher: Attacher,
+    pub(crate) vcpus: Arc<Vcpus>,
     run: Arc<Run>,
 }
 
@@ -44,8 +48,10 @@ impl Vm {
                 result => break result.doing("create a VM")?,
             }
         };
-        let (mapped, routes) = Default::default();
-        let vm = Self { fd, ram, mapped, routes, next_route: x86::LEGACY_LINES.into(), run };
+        let (mapped, routes, vcpus) = Default::default();
+        let (attacher, next_route) =
+            (Attacher::new(Route(x86::LEGACY_LINES))?, (x86::LEGACY_LINES + 1).into());
+        let vm = Self { fd, ram, mapped, routes, next_route, attacher, vcpus, run };
         for (slot, region) in (0..).zip(vm.ram.iter()) {
             // SAFETY: `vm.ram` keeps the region mapped for longer than `vm.fd` is open.
             unsafe {
@@ -57,6 +63,27 @@ impl Vm {
 
     pub(crate) fn ram(&self) -> &GuestMemoryMmap {
         &self.ram
+    }
+
+    pub(crate) fn install_routes(&self, routes: &BTreeMap<Route, Msi>) -> Result {
+        // The call replaces the whole table, the legacy lines' part too.
+        let mut entries = x86::legacy_routes();
+        entries.extend(routes.iter().map(|(&Route(gsi), msi)| {
+            let (address_lo, address_hi) = halves(msi.address);
+            let mut entry =
+                kvm_irq_routing_entry { gsi, type_: KVM_IRQ_ROUTING_MSI, ..Default::default() };
+            entry.u.msi = kvm_irq_routing_msi {
+                address_lo,
+                address_hi,
+                data: msi.data,
+                ..Default::default()
+            };
+            entry
+        }));
+        let action = "route an interrupt";
+        let table =
+            KvmIrqRouting::from_entries(&entries).map_err(io::Error::other).doing(action)?;
+        self.fd.set_gsi_routing(&table).doing(action)
     }
 
     /// A size of zero empties the slot.
@@ -129,28 +156,11 @@ impl Interrupts for Vm {
     fn set_route(&self, route: Route, msi: Msi) -> Result {
         let mut routes = self.routes.lock();
         routes.insert(route, msi);
-        // The call replaces the whole table, the legacy lines' part too.
-        let mut entries = x86::legacy_routes();
-        entries.extend(routes.iter().map(|(&Route(gsi), msi)| {
-            let (address_lo, address_hi) = halves(msi.address);
-            let mut entry =
-                kvm_irq_routing_entry { gsi, type_: KVM_IRQ_ROUTING_MSI, ..Default::default() };
-            entry.u.msi = kvm_irq_routing_msi {
-                address_lo,
-                address_hi,
-                data: msi.data,
-                ..Default::default()
-            };
-            entry
-        }));
-        let action = "route an interrupt";
-        let table =
-            KvmIrqRouting::from_entries(&entries).map_err(io::Error::other).doing(action)?;
-        self.fd.set_gsi_routing(&table).doing(action)
+        self.install_routes(&routes)
     }
 
     fn attach(&self, route: Route, signal: &Signal) -> Result {
-        self.fd.register_irqfd(signal.eventfd(), route.0).doing("attach an irqfd")
+        self.attacher.attach(&self.fd, &self.vcpus, route, signal)
     }
 
     fn detach(&self, route: Route, signal: &Signal) -> Result {

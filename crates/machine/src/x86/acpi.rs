@@ -27,6 +27,7 @@ pub(super) fn write_tables(
     ram: &GuestMemoryMmap,
     cpus: u8,
     serial_ports: usize,
+    has_cmos: bool,
     windows: &Windows,
 ) -> Result<(), Error> {
     let mut next = layout::ACPI.start + Rsdp::len() as u64;
@@ -37,7 +38,7 @@ pub(super) fn write_tables(
     };
     let dsdt = place(&dsdt(cpus, serial_ports, windows))?;
     let mut xsdt = XSDT::new(OEM, TABLE, 1);
-    xsdt.add_entry(place(&fadt(dsdt))?);
+    xsdt.add_entry(place(&fadt(dsdt, has_cmos))?);
     xsdt.add_entry(place(&madt(cpus))?);
     put(ram, layout::ACPI.start, &bytes_of(&Rsdp::new(OEM, place(&xsdt)?)))
 }
@@ -48,13 +49,13 @@ fn bytes_of(object: &dyn Aml) -> Vec<u8> {
     bytes
 }
 
-fn fadt(dsdt: u64) -> impl Aml {
+fn fadt(dsdt: u64, has_cmos: bool) -> impl Aml {
     let port =
         |port: u16| GAS::new(AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, port.into());
     // The two button flags say that there is no such fixed button.
     let flags = [Flags::HwReducedAcpi, Flags::ResetRegSup, Flags::PwrButton, Flags::SlpButton];
     let mut fadt = flags.into_iter().fold(FADTBuilder::new(OEM, TABLE, 1), FADTBuilder::flag);
-    fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
+    fadt.iapc_boot_arch = (NO_VGA | if has_cmos { 0 } else { NO_CMOS_CLOCK }).into();
     (fadt.reset_reg, fadt.reset_value) = (port(layout::RESET_PORT), RESET_VALUE);
     fadt.sleep_control_reg = port(layout::SLEEP_PORT);
     fadt.sleep_status_reg = port(layout::SLEEP_PORT);
@@ -66,7 +67,19 @@ fn madt(cpus: u8) -> MADT {
     (0..cpus)
         .for_each(|id| madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled)));
     madt.add_structure(IoApic::new(0, layout::IOAPIC, 0));
+    madt.add_structure(TimerOverride([2, 10, 0, 0, layout::TIMER_PIN, 0, 0, 0, 0, 0]));
     madt
+}
+
+/// An interrupt source override from line 0, which acpi_tables has no type for.
+#[derive(Clone, Copy, zerocopy::Immutable, zerocopy::IntoBytes)]
+#[repr(transparent)]
+struct TimerOverride([u8; 10]);
+
+impl Aml for TimerOverride {
+    fn to_aml_bytes(&self, sink: &mut dyn acpi_tables::AmlSink) {
+        sink.vec(&self.0);
+    }
 }
 
 fn dsdt(cpus: u8, serial_ports: usize, windows: &Windows) -> Sdt {

@@ -16,7 +16,7 @@ pub(super) const RESET_FLAG: u64 = 0x472;
 /// What the kernel is started with. It may reuse all of it.
 pub(super) const BOOT_DATA: Range<u64> = GDT..STACK_TOP;
 pub(super) const GDT: u64 = 0x1000;
-/// Linux's zero page, or PVH's start info with its lists behind it.
+/// Linux's zero page; or PVH's or Multiboot's information, with its lists behind it.
 pub(super) const BOOT_INFO: u64 = 0x2000;
 pub(super) const CMDLINE: u64 = 0x3000;
 /// Six pages.
@@ -32,15 +32,20 @@ pub(super) const ACPI: Range<u64> = 0xe_0000..0xf_0000;
 pub(super) const HOLE: Range<u64> = 0xc000_0000..1 << 32;
 pub(super) const IOAPIC: u32 = 0xfec0_0000;
 pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
+/// The PIT has line 0, which a PC wires to this pin of the IOAPIC.
+pub(super) const TIMER_PIN: u8 = 2;
 pub(super) const KVM_TSS: usize = 0xfffb_d000;
 
 pub(super) const KEYBOARD_PORT: u16 = 0x64;
+pub(super) const CMOS_PORT: u16 = 0x70;
+pub(super) const DEBUG_EXIT_PORT: u16 = 0xf4;
 /// The first port and the line of COM1 and COM2.
 pub(super) const SERIAL: [(u16, u32); 2] = [(0x3f8, 4), (0x2f8, 3)];
 pub(super) const SERIAL_REGISTERS: u8 = 8;
 pub(super) const PVPANIC_PORT: u16 = 0x505;
 pub(super) const SLEEP_PORT: u16 = 0x600;
 pub(super) const RESET_PORT: u16 = 0x601;
+pub(super) const QEMU_POWER_PORT: u16 = 0x604;
 pub(super) const PCI_PORTS: (u16, u16) = (0x0d00, 0xffff);
 
 /// Where `size` bytes of RAM lie.

@@ -9,12 +9,13 @@ pub(crate) mod halt_guard;
 mod layout;
 mod registers;
 
+use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
 use kvm_ioctls::{Kvm, VcpuFd};
 use tandem_devices::host::Doing;
 use tandem_devices::pci::Windows;
 use vm_memory::GuestMemoryMmap;
 
-pub(crate) use board::{LEGACY_LINES, legacy_routes, refine, wire};
+pub(crate) use board::{LEGACY_LINES, legacy_routes, refine};
 pub(crate) use cpuid::has_virtualization_extensions;
 pub(crate) use exits::{cannot_run, hold, serve_ports};
 
@@ -58,9 +59,15 @@ impl Guest {
         let cpuid = cpuid::Template::new(kvm)?;
         let windows = layout::pci_windows(self.memory, cpuid.address_bits())?;
         let cpus = u8::try_from(cpus).map_err(|error| Error::Config(error.to_string()))?;
-        acpi::write_tables(&self.ram, cpus, serial_ports, &windows)?;
+        acpi::write_tables(&self.ram, cpus, serial_ports, !self.is_linux, &windows)?;
         vm.fd.set_tss_address(layout::KVM_TSS).doing("place KVM's task state segment")?;
         vm.fd.create_irq_chip().doing("create the interrupt controllers")?;
+        // Linux has kvmclock, and would only pay for the timer's set-up.
+        if !self.is_linux {
+            let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
+            vm.fd.create_pit2(pit).doing("create the interval timer")?;
+            vm.install_routes(&Default::default())?;
+        }
         let mut vcpus = Vec::new();
         for id in 0..cpus {
             let vcpu = vm.fd.create_vcpu(id.into()).doing("create a vCPU")?;

@@ -11,6 +11,7 @@ use super::layout::{BOOT_INFO, GDT, PAGE, PAGE_TABLES, STACK_TOP};
 use super::put;
 use crate::Error;
 
+const MULTIBOOT_LOADED: u64 = 0x2bad_b002;
 const CR0_PROTECTED: u64 = 1 | 1 << 4;
 const CR0_PAGING: u64 = 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
@@ -19,7 +20,7 @@ const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
 /// Where the kernel starts, and in which mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Entry {
-    /// 32 bits with flat segments and no paging, for PVH and for a bzImage.
+    /// 32 bits with flat segments and no paging, for PVH, Multiboot and a bzImage.
     Protected(u64),
     /// 64 bits, with the first 4 GiB mapped one to one.
     Long(u64),
@@ -36,7 +37,8 @@ pub(super) fn set_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
     Ok(())
 }
 
-/// PVH finds its start info in rbx, and Linux its zero page in rsi.
+/// PVH and Multiboot find their information in rbx, and Linux its zero page in rsi. Only Multiboot
+/// looks at rax.
 pub(super) fn enter(vcpu: &VcpuFd, ram: &GuestMemoryMmap, entry: Entry) -> Result<(), Error> {
     let (Entry::Protected(rip) | Entry::Long(rip)) = entry;
     let long = u8::from(entry == Entry::Long(rip));
@@ -64,6 +66,7 @@ pub(super) fn enter(vcpu: &VcpuFd, ram: &GuestMemoryMmap, entry: Entry) -> Resul
     vcpu.set_sregs(&sregs).doing(action)?;
     let regs = kvm_regs {
         rip,
+        rax: MULTIBOOT_LOADED,
         rsp: STACK_TOP,
         rbx: BOOT_INFO,
         rsi: BOOT_INFO,

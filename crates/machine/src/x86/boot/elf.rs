@@ -1,4 +1,4 @@
-//! ELF kernels: entered through their PVH note, or without one as Linux's vmlinux is.
+//! ELF kernels: entered as PVH or Multiboot kernels, or else as Linux's vmlinux is.
 
 use std::fs::File;
 
@@ -7,7 +7,7 @@ use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache, ReadRef};
 
-use super::{Entry, Image, Protocol, Segment, USUAL_CMDLINE_LIMIT, layout};
+use super::{Entry, Image, Protocol, Segment, USUAL_CMDLINE_LIMIT, layout, multiboot};
 
 const PVH_ENTRY_NOTE: u32 = 18;
 /// Notes are read into memory; real ones take a few hundred bytes.
@@ -21,15 +21,19 @@ pub(super) fn is_elf(head: &[u8]) -> bool {
 
 pub(super) fn read(file: &File, file_size: u64, head: &[u8]) -> Result<Image, String> {
     let data = ReadCache::new(file);
+    let is_multiboot = multiboot::Header::find(head).is_some();
     match head.get(4) {
-        Some(&elf::ELFCLASS32) => read_as::<FileHeader32<Endianness>>(&data, file_size),
-        _ => read_as::<FileHeader64<Endianness>>(&data, file_size),
+        Some(&elf::ELFCLASS32) => {
+            read_as::<FileHeader32<Endianness>>(&data, file_size, is_multiboot)
+        }
+        _ => read_as::<FileHeader64<Endianness>>(&data, file_size, is_multiboot),
     }
 }
 
 fn read_as<'a, Header: FileHeader<Endian = Endianness>>(
     data: impl ReadRef<'a>,
     file_size: u64,
+    is_multiboot: bool,
 ) -> Result<Image, String> {
     let header = Header::parse(data).map_err(|_| TRUNCATED)?;
     let endian = header.endian().map_err(|_| TRUNCATED)?;
@@ -70,11 +74,16 @@ fn read_as<'a, Header: FileHeader<Endian = Endianness>>(
         }
     }
 
+    // As in QEMU, which takes Multiboot first but only from a 32-bit file.
+    let pvh_entry = pvh_entry.filter(|_| !is_multiboot || header.is_class_64());
     entry = pvh_entry.map_or(entry, u64::from);
     let entry = physical(entry, &ranges)
         .ok_or_else(|| format!("its entry point {entry:#x} is in none of its segments"))?;
     let (entry, protocol) = match (pvh_entry, header.is_class_64()) {
         (Some(_), _) => (Entry::Protected(entry), Protocol::Pvh),
+        (None, is_64) if is_multiboot || !is_64 && !is_linux => {
+            (Entry::Protected(entry), Protocol::Multiboot)
+        }
         (None, true) => (Entry::Long(entry), Protocol::Linux(made_up_header())),
         (None, false) => (Entry::Protected(entry), Protocol::Linux(made_up_header())),
     };
@@ -98,7 +107,7 @@ fn check_kind(machine: u16, kind: u16) -> Result<(), String> {
     }
 }
 
-fn check_free(segment: &std::ops::Range<u64>) -> Result<(), String> {
+pub(super) fn check_free(segment: &std::ops::Range<u64>) -> Result<(), String> {
     for (taken, what) in [(layout::BOOT_DATA, "boot data"), (layout::ACPI, "ACPI tables")] {
         if segment.start < taken.end && taken.start < segment.end {
             return Err(format!(

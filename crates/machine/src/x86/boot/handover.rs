@@ -12,7 +12,7 @@ const UNREGISTERED_LOADER: u8 = 0xff;
 const PVH_MAGIC: u32 = 0x336e_c578;
 
 /// All that is handed over lies below 4 GiB.
-fn low(value: u64) -> u32 {
+pub(super) fn low(value: u64) -> u32 {
     u32::try_from(value).unwrap_or(u32::MAX)
 }
 

@@ -30,6 +30,8 @@ pub(super) fn describe(head: &[u8]) -> String {
         "a 32-bit ARM zImage"
     } else if has(0, b"\x27\x05\x19\x56") {
         "a U-Boot image"
+    } else if head.as_chunks().0.contains(&0xe852_50d6u32.to_le_bytes()) {
+        "a Multiboot 2 image"
     } else if has(0, b"MZ") && head.len() < 0x206 {
         "a truncated bzImage"
     } else if has(0, b"MZ") {
@@ -41,5 +43,5 @@ pub(super) fn describe(head: &[u8]) -> String {
     } else {
         "data of an unknown format"
     };
-    format!("it seems to be {seems}; Tandem boots an x86 bzImage or ELF file")
+    format!("it seems to be {seems}; Tandem boots an x86 bzImage, ELF file or Multiboot 1 image")
 }

@@ -1,0 +1,200 @@
+//! QEMU's `ivshmem-doorbell`, revision 1.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use tandem_link::ivshmem::{Client, Peers};
+
+use crate::bus::{Space, aligned_word};
+use crate::host::{EventLoop, Host, Result, Shutdown, Trap, move_memory};
+use crate::mailbox::Mode;
+use crate::pci::{Bar, BarKind, Control, Description, Function, MsixTable, Vectors};
+use crate::shortcut::{Bindings, Ioeventfds};
+
+const REGISTER_BAR: usize = 0;
+const MSIX_BAR: usize = 1;
+const MEMORY_BAR: usize = 2;
+
+const POSITION: u64 = 8;
+const DOORBELL: u64 = 12;
+
+/// KVM searches these one by one at each ring. Further doorbells exit, and still arrive.
+const MOST_IOEVENTFDS: usize = 1024;
+
+/// The counters of one ivshmem device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct IvshmemStats {
+    /// This device's mode.
+    pub mode: Mode,
+    /// The ID that the server gave it.
+    pub id: u16,
+    /// The size of the shared memory in bytes.
+    pub shm_bytes: u64,
+    /// The IDs of the other peers.
+    pub peers: Vec<u16>,
+    /// Doorbells that went out through the VMM, not through an ioeventfd.
+    pub signals_sent_by_vmm: u64,
+    /// Interrupts that came in through the VMM, not through an irqfd.
+    pub signals_received_by_vmm: u64,
+}
+
+struct State {
+    vectors: Vectors,
+    event_loop: Box<dyn EventLoop + Send>,
+    peers: Peers,
+    ioeventfds: Ioeventfds,
+    bars: [Option<u64>; 3],
+    sent: u64,
+}
+
+/// The device.
+pub struct Ivshmem {
+    host: Arc<dyn Host>,
+    client: Arc<Client>,
+    mode: Mode,
+    vector_count: u16,
+    state: Mutex<State>,
+}
+
+impl Ivshmem {
+    /// A device that follows `client` for as long as that is connected.
+    pub fn new(
+        host: Arc<dyn Host>,
+        event_loop: &dyn EventLoop,
+        client: Arc<Client>,
+        mode: Mode,
+    ) -> Arc<Self> {
+        let vector_count = u16::try_from(client.vectors()).unwrap_or(1);
+        let state = Mutex::new(State {
+            vectors: Vectors::new(host.clone(), vector_count, mode != Mode::Simple),
+            event_loop: event_loop.remote(),
+            peers: Peers::new(),
+            ioeventfds: Ioeventfds::default(),
+            bars: [None; 3],
+            sent: 0,
+        });
+        let device = Arc::new(Self { host, client, mode, vector_count, state });
+        let observer = device.clone();
+        device.client.observe(move |change| {
+            let change = change.map_err(|error| format!("ivshmem: {error}").into());
+            if let Err(error) = change.and_then(|peers| Ok(observer.follow(peers)?)) {
+                observer.host.shut_down(Shutdown::Failed(error));
+            }
+        });
+        device
+    }
+
+    /// The counters so far.
+    pub fn stats(&self) -> IvshmemStats {
+        let (id, state) = (self.client.id(), self.state.lock());
+        IvshmemStats {
+            mode: self.mode,
+            id,
+            shm_bytes: self.client.memory().size(),
+            peers: state.peers.keys().copied().filter(|&peer| peer != id).collect(),
+            signals_sent_by_vmm: state.sent,
+            signals_received_by_vmm: state.vectors.relayed,
+        }
+    }
+
+    fn follow(self: &Arc<Self>, peers: &Peers) -> Result {
+        let state = &mut *self.state.lock();
+        let own = peers.get(&self.client.id()).into_iter().flatten();
+        for (vector, signal) in own.enumerate().skip(state.vectors.connected()) {
+            state.vectors.connect(signal.clone())?;
+            if self.mode == Mode::Simple {
+                let device = Arc::downgrade(self);
+                let relay = move || {
+                    device
+                        .upgrade()
+                        .into_iter()
+                        .for_each(|it| it.state.lock().vectors.relay(vector))
+                };
+                state.event_loop.watch(signal.clone(), Box::new(relay))?;
+            }
+        }
+        state.peers.clone_from(peers);
+        self.rebind(state)
+    }
+
+    fn rebind(&self, State { peers, ioeventfds, bars, .. }: &mut State) -> Result {
+        let mut wanted = Bindings::new();
+        if let (Mode::Both, Some(base)) = (self.mode, bars[REGISTER_BAR]) {
+            let doorbells =
+                peers.iter().flat_map(|(&peer, signals)| (u32::from(peer) << 16..).zip(signals));
+            let trap =
+                |value| Trap { space: Space::Memory, address: base + DOORBELL, value: Some(value) };
+            wanted.extend(
+                doorbells
+                    .take(MOST_IOEVENTFDS)
+                    .map(|(value, signal)| (trap(value), signal.clone())),
+            );
+        }
+        ioeventfds.update(&*self.host, wanted)
+    }
+
+    /// A peer or a vector that is not there is ignored.
+    fn ring(&self, value: u32) {
+        let [a, b, c, d] = value.to_le_bytes();
+        if let Some(signal) =
+            self.client.doorbell(u16::from_le_bytes([c, d]), u16::from_le_bytes([a, b]).into())
+        {
+            self.state.lock().sent += 1;
+            signal.raise();
+        }
+    }
+}
+
+impl Function for Ivshmem {
+    fn describe(&self) -> Description {
+        let bar = |index, kind, size| Bar { index, kind, size };
+        Description {
+            id: (0x1af4, 0x1110),
+            subsystem: (0x1af4, 0x1100),
+            class: 0x0500,
+            revision: 1,
+            bars: vec![
+                bar(REGISTER_BAR, BarKind::Memory32, 256),
+                bar(MSIX_BAR, BarKind::Memory32, MsixTable::BAR_SIZE),
+                bar(MEMORY_BAR, BarKind::Memory64, self.client.memory().size()),
+            ],
+            msix: Some((1, self.vector_count)),
+            vendor_capabilities: Vec::new(),
+        }
+    }
+
+    fn set_control(&self, control: Control) -> Result {
+        self.state.lock().vectors.change(|msix| msix.control = control)
+    }
+
+    fn place_bar(&self, bar: usize, address: Option<u64>) -> Result {
+        let state = &mut *self.state.lock();
+        match (bar, std::mem::replace(&mut state.bars[bar], address)) {
+            (MEMORY_BAR, old) => move_memory(&*self.host, self.client.memory(), old, address),
+            _ => self.rebind(state),
+        }
+    }
+
+    fn read_bar(&self, bar: usize, offset: u64, data: &mut [u8]) -> Result {
+        match (bar, offset, aligned_word(offset, data)) {
+            (MSIX_BAR, ..) => self.state.lock().vectors.read(offset, data),
+            (REGISTER_BAR, POSITION, Some(_)) => {
+                data.copy_from_slice(&u32::from(self.client.id()).to_le_bytes())
+            }
+            // The mask and status registers serve only INTx, which revision 1 has not.
+            _ => data.fill(0),
+        }
+        Ok(())
+    }
+
+    fn write_bar(&self, bar: usize, offset: u64, data: &[u8]) -> Result {
+        match (bar, offset, aligned_word(offset, data)) {
+            (MSIX_BAR, ..) => self.state.lock().vectors.change(|msix| msix.write(offset, data))?,
+            (REGISTER_BAR, DOORBELL, Some(value)) => self.ring(value),
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! Bytes with descriptors over a UNIX socket. Neither call ever waits.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+
+use crate::Error;
+use crate::error::Doing;
+
+/// The most that Linux passes in one message.
+const MOST: usize = 253;
+
+/// For a message so short that it goes whole or not at all.
+pub(crate) fn send(
+    stream: &UnixStream,
+    bytes: &[u8],
+    fds: &[BorrowedFd],
+) -> rustix::io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(fds));
+    }
+    let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+    rustix::net::sendmsg(stream, &[IoSlice::new(bytes)], &mut control, flags).map(drop)
+}
+
+/// The number of bytes, 0 at the end of the stream, or `None` when nothing is there yet. Fails if
+/// `fds` comes to hold more than `expected`.
+pub(crate) fn receive(
+    stream: &UnixStream,
+    bytes: &mut [u8],
+    fds: &mut Vec<OwnedFd>,
+    expected: usize,
+) -> Result<Option<usize>, Error> {
+    let action = "receive descriptors";
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    let received =
+        match rustix::net::recvmsg(stream, &mut [IoSliceMut::new(bytes)], &mut control, flags) {
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+            Err(Errno::CONNRESET) => return Ok(Some(0)),
+            result => result.doing(action)?,
+        };
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(passed) = message {
+            fds.extend(passed);
+        }
+    }
+    if fds.len() > expected {
+        return Err(Error::Protocol("it sent the wrong number of descriptors"));
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        // There was room in the buffer, so there was none in the descriptor table.
+        return Err(Errno::MFILE).doing(action);
+    }
+    Ok(Some(received.bytes))
+}

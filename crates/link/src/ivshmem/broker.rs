@@ -1,0 +1,224 @@
+//! The server, on a thread.
+
+use std::fs::{File, OpenOptions};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+
+use super::outbox::Outbox;
+use super::{OUT_OF_DESCRIPTORS, TOO_MANY_PEERS, check_vectors};
+use crate::error::Doing;
+use crate::memory::sealed_memfd;
+use crate::signal::poll_until;
+use crate::{Error, PrivateListener, Signal, Worker, check_shm_size, fds};
+
+/// The most clients at one time.
+pub const MAX_PEERS: u16 = 256;
+
+/// As in QEMU's example server.
+const DEFAULT_SHM_SIZE: u64 = 4 << 20;
+/// After the kernel had no room, and no event will say when it has.
+const RETRY: Duration = Duration::from_millis(20);
+
+/// What a broker hands out.
+#[derive(Clone)]
+pub struct BrokerOptions {
+    /// Without one: that of an existing memory file, or 4 MiB.
+    pub shm_size: Option<u64>,
+    /// For each peer.
+    pub vectors: u16,
+    /// In place of a sealed memfd.
+    pub memory_file: Option<PathBuf>,
+    /// Is told why a client was refused, once for each run of refusals. It must not wait.
+    pub on_refusal: Arc<dyn Fn(&Error) + Send + Sync>,
+}
+
+/// A running server. Dropping it ends the thread and removes the socket.
+pub struct Broker {
+    stop: Arc<Signal>,
+    peers: Arc<AtomicUsize>,
+    _worker: Worker,
+}
+
+impl Broker {
+    /// It answers at `path` when this returns.
+    pub fn start(path: &Path, options: BrokerOptions) -> Result<Self, Error> {
+        check_vectors(options.vectors)?;
+        options.shm_size.map(check_shm_size).transpose()?;
+        let listener = PrivateListener::bind(path)?;
+        let memory = Arc::new(match &options.memory_file {
+            Some(file) => open_memory(file, options.shm_size)?.into(),
+            None => sealed_memfd("tandem-ivshmem", options.shm_size.unwrap_or(DEFAULT_SHM_SIZE))?,
+        });
+        let (stop, peers) =
+            (Arc::new(Signal::new().doing("create an eventfd")?), Arc::<AtomicUsize>::default());
+        let server = Server {
+            listener,
+            memory,
+            options,
+            members: Vec::new(),
+            spare: Signal::new().ok(),
+            is_refusing: false,
+            retry_at: None,
+        };
+        let (stopped, count) = (stop.clone(), peers.clone());
+        let worker = Worker::spawn("tandem-broker", move || server.run(&stopped, &count));
+        Ok(Self { stop, peers, _worker: worker.doing("start the broker's thread")? })
+    }
+
+    /// The clients that are connected now.
+    pub fn peers(&self) -> usize {
+        self.peers.load(Ordering::Acquire)
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        self.stop.raise();
+    }
+}
+
+/// A file that has content keeps it, and its size.
+fn open_memory(path: &Path, asked: Option<u64>) -> Result<File, Error> {
+    let action = "open the memory file";
+    let mut options = OpenOptions::new();
+    let file = options.read(true).write(true).create(true).mode(0o600).open(path).doing(action)?;
+    match (file.metadata().doing(action)?.len(), asked) {
+        (0, _) => file.set_len(asked.unwrap_or(DEFAULT_SHM_SIZE)).doing("size the memory file")?,
+        (file, Some(asked)) if asked != file => return Err(Error::FileSizeDiffers { file, asked }),
+        (size, _) => check_shm_size(size)?,
+    }
+    Ok(file)
+}
+
+struct Member {
+    id: u16,
+    stream: UnixStream,
+    vectors: Arc<[Signal]>,
+    outbox: Outbox,
+    /// Its socket is full, so there is no point in sending before it says otherwise.
+    is_stalled: bool,
+}
+
+struct Server {
+    listener: PrivateListener,
+    memory: Arc<OwnedFd>,
+    options: BrokerOptions,
+    /// Oldest first: the others hear of a newcomer before it can ring them.
+    members: Vec<Member>,
+    /// Given up for a moment, so that a caller can be told that descriptors have run out.
+    spare: Option<Signal>,
+    is_refusing: bool,
+    retry_at: Option<Instant>,
+}
+
+impl Server {
+    fn run(mut self, stop: &Signal, count: &AtomicUsize) {
+        while !stop.is_raised() {
+            let events = self.wait(stop);
+            self.retry_at = None;
+            // Departures first, so that one who replaces another gets its ID.
+            self.hear(&events);
+            self.admit();
+            count.store(self.members.len(), Ordering::Release);
+            for member in self.members.iter_mut().filter(|member| !member.is_stalled) {
+                match member.outbox.flush(&member.stream) {
+                    Err(Errno::AGAIN) => member.is_stalled = true,
+                    // A hang-up shows in the next wait; the rest is too many descriptors in flight.
+                    Err(_) => self.retry_at = Some(Instant::now() + RETRY),
+                    Ok(()) => {}
+                }
+            }
+        }
+    }
+
+    /// What each member's socket has to say.
+    fn wait(&self, stop: &Signal) -> Vec<PollFlags> {
+        let interest = |it: &Member| {
+            if it.is_stalled { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
+        };
+        let mut fds: Vec<_> =
+            self.members.iter().map(|it| PollFd::new(&it.stream, interest(it))).collect();
+        fds.push(PollFd::new(stop, PollFlags::IN));
+        if self.spare.is_some() {
+            fds.push(PollFd::from_borrowed_fd(self.listener.as_fd(), PollFlags::IN));
+        }
+        if poll_until(&mut fds, self.retry_at).is_err() {
+            std::thread::sleep(RETRY);
+        }
+        fds.iter().map(PollFd::revents).collect()
+    }
+
+    /// Clients have nothing to say, so whatever comes from one is its end.
+    fn hear(&mut self, events: &[PollFlags]) {
+        let (mut events, mut gone) = (events.iter().copied(), Vec::new());
+        self.members.retain_mut(|member| {
+            let event = events.next().unwrap_or(PollFlags::empty());
+            member.is_stalled &= event.is_empty();
+            let has_left = !event.difference(PollFlags::OUT).is_empty();
+            gone.extend(has_left.then_some(member.id));
+            !has_left
+        });
+        for id in gone {
+            self.members.iter_mut().for_each(|member| member.outbox.left(id));
+        }
+    }
+
+    fn admit(&mut self) {
+        self.spare = None;
+        let caller = self.listener.try_accept();
+        self.spare = Signal::new().ok();
+        let verdict = caller.transpose().map(|caller| caller.and_then(|stream| self.seat(stream)));
+        if self.spare.is_none() {
+            self.spare = Signal::new().ok();
+            self.retry_at = Some(Instant::now() + RETRY);
+        }
+        match verdict {
+            Some(Err(why)) if !std::mem::replace(&mut self.is_refusing, true) => {
+                (self.options.on_refusal)(&why)
+            }
+            Some(Ok(())) => self.is_refusing = false,
+            _ => {}
+        }
+    }
+
+    fn seat(&mut self, stream: UnixStream) -> Result<(), Error> {
+        let refuse = |code: i64, why| (fds::send(&stream, &code.to_le_bytes(), &[]), why).1;
+        let free = (0..MAX_PEERS).find(|&id| self.members.iter().all(|member| member.id != id));
+        let id = free.ok_or_else(|| refuse(TOO_MANY_PEERS, Error::BrokerFull))?;
+        let vectors: Option<Arc<[Signal]>> =
+            (0..self.options.vectors).map(|_| Signal::new().ok()).collect();
+        let vectors =
+            vectors.ok_or_else(|| refuse(OUT_OF_DESCRIPTORS, Error::BrokerOutOfDescriptors))?;
+        limit_unread(&stream, vectors.len());
+
+        let mut outbox = Outbox::new(id, self.memory.clone());
+        for member in &mut self.members {
+            member.outbox.joined(id, vectors.clone());
+            outbox.joined(member.id, member.vectors.clone());
+        }
+        outbox.joined(id, vectors.clone());
+        self.members.push(Member { id, stream, vectors, outbox, is_stalled: false });
+        Ok(())
+    }
+}
+
+/// Descriptors in unread sockets count against the sender's limit, so each client gets a share of
+/// that, and at least the room for one join.
+fn limit_unread(stream: &UnixStream, vectors: usize) {
+    const BYTES_PER_MESSAGE: usize = 512;
+    let limit =
+        rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+    let share = usize::try_from((limit / u64::from(2 * MAX_PEERS)).min(256)).unwrap_or(0);
+    let _ = rustix::net::sockopt::set_socket_send_buffer_size(
+        stream,
+        share.max(vectors + 4) * BYTES_PER_MESSAGE,
+    );
+}

@@ -1,0 +1,255 @@
+//! One peer's view of the others.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+
+use super::{MEMORY, OUT_OF_DESCRIPTORS, TOO_MANY_PEERS, VERSION, check_vectors};
+use crate::error::Doing;
+use crate::signal::poll_until;
+use crate::socket::{MAGIC, connect};
+use crate::{Error, Patience, SharedMemory, Signal, Worker, fds};
+
+/// For a server that is just starting, and for one that gives no vectors.
+const GRACE: Duration = Duration::from_secs(2);
+/// Messages between two looks at whether to stop.
+const BATCH: usize = 1024;
+
+/// Each peer's eventfds by vector, this one's own included.
+pub type Peers = BTreeMap<u16, Vec<Arc<Signal>>>;
+
+type Observer = Box<dyn FnMut(Result<&Peers, Error>) + Send>;
+
+/// Cuts the server's stream into messages, however it was split.
+struct Messages {
+    stream: Arc<UnixStream>,
+    bytes: [u8; 8],
+    filled: usize,
+    fds: Vec<OwnedFd>,
+    has_ended: bool,
+}
+
+impl Messages {
+    fn try_next(&mut self) -> Result<Option<(i64, Option<OwnedFd>)>, Error> {
+        while self.filled < self.bytes.len() && !self.has_ended {
+            match fds::receive(&self.stream, &mut self.bytes[self.filled..], &mut self.fds, 1)? {
+                None => return Ok(None),
+                Some(0) => self.has_ended = true,
+                Some(count) => self.filled += count,
+            }
+        }
+        self.filled = 0;
+        Ok((!self.has_ended).then(|| (i64::from_le_bytes(self.bytes), self.fds.pop())))
+    }
+
+    fn next(&mut self, patience: Patience) -> Result<(i64, Option<OwnedFd>), Error> {
+        loop {
+            match self.try_next()? {
+                Some(message) => return Ok(message),
+                None if self.has_ended => {
+                    return Err(Error::Protocol("it hung up during the join"));
+                }
+                None => patience.wait(Some(self.stream.as_fd()), "the ivshmem server")?,
+            }
+        }
+    }
+}
+
+struct Inbound {
+    messages: Messages,
+    observer: Option<Observer>,
+    /// A failure that no observer has heard of yet.
+    failure: Option<Error>,
+}
+
+/// A peer.
+pub struct Client {
+    id: u16,
+    vectors: usize,
+    memory: Arc<SharedMemory>,
+    peers: RwLock<Peers>,
+    met: Signal,
+    inbound: Mutex<Inbound>,
+}
+
+impl Client {
+    /// Joins with up to `vectors` vectors. A thread follows the server until the connection is dropped.
+    pub fn join(path: &Path, vectors: u16, patience: Patience) -> Result<Connection, Error> {
+        check_vectors(vectors)?;
+        let stream = Arc::new(reach(path, patience)?);
+        let mut messages = Messages {
+            stream: stream.clone(),
+            bytes: [0; 8],
+            filled: 0,
+            fds: Vec::new(),
+            has_ended: false,
+        };
+        let (id, memory) = read_opening(&mut messages, patience)?;
+        let client = Arc::new(Self {
+            id,
+            vectors: vectors.into(),
+            memory: Arc::new(memory),
+            peers: RwLock::default(),
+            met: Signal::new().doing("create an eventfd")?,
+            inbound: Mutex::new(Inbound { messages, observer: None, failure: None }),
+        });
+        // Our own vectors come last, so with the first of them we know all who were here before.
+        while client.catch_up() && !client.peers.read().contains_key(&id) {
+            match patience.at_most(GRACE).wait(Some(stream.as_fd()), "its vectors") {
+                Err(Error::Silent(_)) => break,
+                waited => waited?,
+            }
+        }
+        client.inbound.lock().failure.take().map_or(Ok(()), Err)?;
+
+        let stop = Arc::new(Signal::new().doing("create an eventfd")?);
+        let (follower, stopped) = (client.clone(), stop.clone());
+        let worker = Worker::spawn("tandem-ivshmem", move || {
+            while !stopped.is_raised() && follower.catch_up() {
+                let fds = [stream.as_fd(), stopped.as_fd()];
+                let _ =
+                    poll_until(&mut fds.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN)), None);
+            }
+        });
+        Ok(Connection { client, stop, _worker: worker.doing("start a thread")? })
+    }
+
+    /// What the server calls this peer.
+    pub fn id(&self) -> u16 {
+        self.id
+    }
+
+    /// The most vectors that it keeps of any peer, itself included.
+    pub fn vectors(&self) -> usize {
+        self.vectors
+    }
+
+    /// Another process may be able to shrink it: see [`SharedMemory::foreign`].
+    pub fn memory(&self) -> &Arc<SharedMemory> {
+        &self.memory
+    }
+
+    /// Raised for good once there has been another peer.
+    pub fn met(&self) -> &Signal {
+        &self.met
+    }
+
+    /// The IDs of the others, with all that the server has said so far.
+    pub fn others(&self) -> Vec<u16> {
+        self.catch_up();
+        self.peers.read().keys().copied().filter(|&id| id != self.id).collect()
+    }
+
+    /// The eventfd of a peer's vector. A newcomer can ring us before our thread has heard of it, so
+    /// a miss reads the socket first: call this without a lock that the observer takes.
+    pub fn doorbell(&self, peer: u16, vector: usize) -> Option<Arc<Signal>> {
+        let known = || self.peers.read().get(&peer)?.get(vector).cloned();
+        known().or_else(|| (self.catch_up(), known()).1)
+    }
+
+    /// Calls `observer` now, after each change, and if the connection fails. A server that merely
+    /// ends is no failure: the peers stay as they are.
+    pub fn observe(&self, mut observer: impl FnMut(Result<&Peers, Error>) + Send + 'static) {
+        let mut inbound = self.inbound.lock();
+        observer(inbound.failure.take().map_or(Ok(&self.peers.read()), Err));
+        inbound.observer = Some(Box::new(observer));
+    }
+
+    /// Takes in what the server has sent, and says whether more may come.
+    fn catch_up(&self) -> bool {
+        let Inbound { messages, observer, failure } = &mut *self.inbound.lock();
+        let mut news =
+            std::iter::from_fn(|| messages.try_next().transpose()).take(BATCH).peekable();
+        if news.peek().is_some() {
+            let applied = news.try_for_each(|message| self.apply(message?));
+            messages.has_ended |= applied.is_err();
+            let peers = self.peers.read();
+            match observer {
+                Some(observer) => observer(applied.map(|()| &*peers)),
+                None => *failure = applied.err(),
+            }
+        }
+        !messages.has_ended
+    }
+
+    fn apply(&self, (id, fd): (i64, Option<OwnedFd>)) -> Result<(), Error> {
+        let id =
+            u16::try_from(id).map_err(|_| Error::Protocol("it names a peer outside 0 to 65535"))?;
+        let mut peers = self.peers.write();
+        let Some(fd) = fd else {
+            peers.retain(|&peer, _| peer != id || peer == self.id);
+            return Ok(());
+        };
+        let vectors = peers.entry(id).or_default();
+        if vectors.len() < self.vectors {
+            vectors.push(Arc::new(Signal::adopt(fd)?));
+        }
+        if id != self.id {
+            self.met.raise();
+        }
+        Ok(())
+    }
+}
+
+fn reach(path: &Path, patience: Patience) -> Result<UnixStream, Error> {
+    let briefly = patience.at_most(GRACE);
+    loop {
+        match connect(path)? {
+            Ok(stream) => return Ok(stream),
+            Err(Errno::AGAIN) => patience.wait(None, "the ivshmem server")?,
+            Err(Errno::NOENT | Errno::CONNREFUSED) => {
+                briefly.wait(None, "an ivshmem server; start `tandem broker` there")?
+            }
+            Err(errno) => return Err(errno).doing("connect to the socket"),
+        }
+    }
+}
+
+/// The ID and the memory.
+fn read_opening(messages: &mut Messages, patience: Patience) -> Result<(u16, SharedMemory), Error> {
+    match messages.next(patience)?.0 {
+        VERSION => {}
+        TOO_MANY_PEERS => return Err(Error::BrokerFull),
+        OUT_OF_DESCRIPTORS => return Err(Error::BrokerOutOfDescriptors),
+        magic if magic.to_le_bytes() == MAGIC => return Err(Error::IsAMailbox),
+        version => return Err(Error::IvshmemVersion(version)),
+    }
+    let id = u16::try_from(messages.next(patience)?.0);
+    let id = id.map_err(|_| Error::Protocol("it gives an ID outside 0 to 65535"))?;
+    match messages.next(patience)? {
+        (MEMORY, Some(fd)) => Ok((id, SharedMemory::foreign(fd)?)),
+        _ => Err(Error::Protocol("its third message is not the shared memory")),
+    }
+}
+
+/// A client that is connected. Dropping this leaves.
+pub struct Connection {
+    client: Arc<Client>,
+    stop: Arc<Signal>,
+    _worker: Worker,
+}
+
+impl std::ops::Deref for Connection {
+    type Target = Arc<Client>;
+
+    fn deref(&self) -> &Arc<Client> {
+        &self.client
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.stop.raise();
+        let mut inbound = self.client.inbound.lock();
+        let _ = inbound.messages.stream.shutdown(std::net::Shutdown::Both);
+        // The observer may hold the client, which would keep both alive.
+        inbound.observer = None;
+    }
+}

@@ -1,0 +1,31 @@
+//! QEMU's ivshmem protocol, in which a server hands many peers one memory and each other's eventfds.
+//!
+//! Only the server speaks. A message is a little-endian `i64` with at most one descriptor: the
+//! version; the client's ID; -1 with the memory; then each peer's ID once for each vector, with that
+//! vector's eventfd, and the client's own last. Later, an ID with a descriptor joins and one without
+//! leaves.
+
+mod broker;
+mod client;
+mod outbox;
+
+pub use broker::{Broker, BrokerOptions, MAX_PEERS};
+pub use client::{Client, Connection, Peers};
+
+use crate::Error;
+
+/// The most vectors that a peer has.
+pub const MAX_VECTORS: u16 = 64;
+
+const VERSION: i64 = 0;
+const MEMORY: i64 = -1;
+
+/// The protocol has no refusal, so our broker sends these in place of the version. QEMU then
+/// prints the number, and our client the reason.
+const TOO_MANY_PEERS: i64 = -256;
+const OUT_OF_DESCRIPTORS: i64 = -24;
+
+/// Refuses a number of vectors that a peer cannot have.
+pub fn check_vectors(vectors: u16) -> Result<(), Error> {
+    if (1..=MAX_VECTORS).contains(&vectors) { Ok(()) } else { Err(Error::BadVectors(vectors)) }
+}

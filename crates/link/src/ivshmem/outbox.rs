@@ -1,0 +1,68 @@
+//! What a broker still has to tell one client.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use crate::{Signal, fds};
+
+type Descriptor = Arc<dyn AsFd + Send + Sync>;
+
+/// It holds nothing of a peer that has left, so a client that never reads costs a bounded amount.
+pub(super) struct Outbox {
+    /// The version, the ID and the memory.
+    opening: VecDeque<(i64, Option<Descriptor>)>,
+    news: VecDeque<News>,
+}
+
+enum News {
+    Joined { id: u16, vectors: Arc<[Signal]>, sent: usize },
+    Left(u16),
+}
+
+impl Outbox {
+    pub(super) fn new(id: u16, memory: Descriptor) -> Self {
+        let opening = [(super::VERSION, None), (id.into(), None), (super::MEMORY, Some(memory))];
+        Self { opening: opening.into(), news: VecDeque::new() }
+    }
+
+    pub(super) fn joined(&mut self, id: u16, vectors: Arc<[Signal]>) {
+        self.news.push_back(News::Joined { id, vectors, sent: 0 });
+    }
+
+    /// A client that has heard nothing of this peer's arrival need not hear that it left.
+    pub(super) fn left(&mut self, peer: u16) {
+        let arrival = self
+            .news
+            .iter()
+            .position(|news| matches!(news, News::Joined { id, .. } if *id == peer));
+        if !matches!(
+            arrival.and_then(|at| self.news.remove(at)),
+            Some(News::Joined { sent: 0, .. })
+        ) {
+            self.news.push_back(News::Left(peer));
+        }
+    }
+
+    /// Sends until it is empty, or the socket takes no more.
+    pub(super) fn flush(&mut self, stream: &UnixStream) -> rustix::io::Result<()> {
+        while let Some((value, fd)) = self.opening.front() {
+            fds::send(stream, &value.to_le_bytes(), fd.as_ref().map(|fd| fd.as_fd()).as_slice())?;
+            self.opening.pop_front();
+        }
+        while let Some(news) = self.news.front_mut() {
+            match news {
+                News::Left(id) => fds::send(stream, &i64::from(*id).to_le_bytes(), &[])?,
+                News::Joined { id, vectors, sent } => {
+                    for vector in &vectors[*sent..] {
+                        fds::send(stream, &i64::from(*id).to_le_bytes(), &[vector.as_fd()])?;
+                        *sent += 1;
+                    }
+                }
+            }
+            self.news.pop_front();
+        }
+        Ok(())
+    }
+}

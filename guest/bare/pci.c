@@ -1,0 +1,50 @@
+#include "pci.h"
+
+#include "bare.h"
+
+#define COMMAND 0x04
+#define BAR(index) (0x10 + 4 * (index))
+#define CAPABILITIES 0x34
+#define MSIX_BAR 1
+
+static uint16_t config_port(unsigned slot, unsigned offset)
+{
+	out32(0xcf8, 1u << 31 | slot << 11 | offset);
+	return 0xcfc;
+}
+
+unsigned pci_find(uint16_t vendor, uint16_t device)
+{
+	for (unsigned slot = 1; slot < 32; slot++)
+		if (in32(config_port(slot, 0)) == ((uint32_t)device << 16 | vendor))
+			return slot;
+	return 0;
+}
+
+uintptr_t pci_bar(unsigned slot, unsigned index)
+{
+	return in32(config_port(slot, BAR(index))) & ~0xfu;
+}
+
+void pci_route(unsigned slot, unsigned vector, unsigned cpu_vector)
+{
+	uintptr_t entry = pci_bar(slot, MSIX_BAR) + 16 * vector;
+
+	write32(entry, MSI_TO_CPU0);
+	write32(entry + 8, cpu_vector);
+	write32(entry + 12, 0);
+}
+
+void pci_enable(unsigned slot)
+{
+	static const uint32_t places[] = { 0xe0000000, 0xe0001000, 0xc0000000 };
+	unsigned msix = in8(config_port(slot, CAPABILITIES));
+
+	/* QEMU's qboot assigns none. */
+	for (unsigned index = 0; index < 3; index++)
+		if (!pci_bar(slot, index))
+			out32(config_port(slot, BAR(index)), places[index]);
+	out16(config_port(slot, COMMAND), 0x7);
+	/* MSI-X is the only capability. */
+	out16(config_port(slot, msix) + 2, 1u << 15);
+}

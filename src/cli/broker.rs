@@ -1,0 +1,48 @@
+//! `tandem broker`: an ivshmem server, until a signal ends it.
+
+use std::path::PathBuf;
+use std::sync::mpsc;
+
+use clap::Args;
+use tandem::{Broker, BrokerBuilder};
+
+use crate::status::{CommandResult, Verdict};
+use crate::{signals, stdio, values};
+
+#[derive(Args)]
+pub struct Options {
+    /// Where to listen; give it to --ivshmem, or to QEMU's -chardev socket
+    socket: PathBuf,
+    /// The shared memory, a power of two from 4K [default: 4M, or the memory file's]
+    #[arg(long, value_name = "SIZE", value_parser = values::byte_size)]
+    shm: Option<u64>,
+    /// Each peer's vectors, 1 to 64
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    vectors: u16,
+    /// Keep the memory in FILE, for other programs to map
+    #[arg(long, value_name = "FILE")]
+    memory_file: Option<PathBuf>,
+}
+
+enum News {
+    Refusal(tandem::Error),
+    End(Verdict),
+}
+
+pub fn main(options: &Options) -> CommandResult {
+    // The broker's thread must not wait for standard error, so a refusal may go unsaid.
+    let (sender, news) = mpsc::sync_channel(16);
+    let on_signal = sender.clone();
+    signals::watch(move |signal| _ = on_signal.send(News::End(Verdict::signalled(signal))))?;
+    let builder = Broker::builder(&options.socket).vectors(options.vectors);
+    let builder = options.shm.into_iter().fold(builder, BrokerBuilder::shm_bytes);
+    let builder = options.memory_file.iter().fold(builder, BrokerBuilder::memory_file);
+    let _broker = builder.on_refusal(move |why| _ = sender.try_send(News::Refusal(why))).start()?;
+    stdio::say(&format!("serving ivshmem at {}", options.socket.display()));
+    loop {
+        match news.recv()? {
+            News::Refusal(why) => stdio::say(&format!("a client was {why}")),
+            News::End(verdict) => return Ok(verdict.status),
+        }
+    }
+}

@@ -1,0 +1,88 @@
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tandem_link::ivshmem::{self, BrokerOptions};
+
+use crate::Error;
+
+/// An ivshmem server on a thread, for up to 256 Tandem and QEMU clients of this user.
+///
+/// Dropping it removes the socket. Its clients go on with the peers that they have.
+pub struct Broker(ivshmem::Broker);
+
+/// Describes a [`Broker`]; made by [`Broker::builder`].
+#[derive(Clone)]
+#[must_use]
+pub struct BrokerBuilder {
+    socket: PathBuf,
+    options: BrokerOptions,
+}
+
+impl Broker {
+    /// Begins to describe a broker that listens at `socket`.
+    pub fn builder(socket: impl Into<PathBuf>) -> BrokerBuilder {
+        let options = BrokerOptions {
+            shm_size: None,
+            vectors: 1,
+            memory_file: None,
+            on_refusal: Arc::new(|_| {}),
+        };
+        BrokerBuilder { socket: socket.into(), options }
+    }
+
+    /// The number of clients now.
+    pub fn peers(&self) -> usize {
+        self.0.peers()
+    }
+}
+
+impl BrokerBuilder {
+    /// The size of the memory, a power of two from 4 KiB to 64 GiB; 4 MiB by default.
+    pub fn shm_bytes(mut self, size: u64) -> Self {
+        self.options.shm_size = Some(size);
+        self
+    }
+
+    /// Each peer's vectors, 1 to 64; one by default. The broker holds a descriptor for each.
+    pub fn vectors(mut self, count: u16) -> Self {
+        self.options.vectors = count;
+        self
+    }
+
+    /// Keeps the memory in this file, for other programs to map. One that exists keeps its content
+    /// and its size, and the file stays after the broker.
+    pub fn memory_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.options.memory_file = Some(path.into());
+        self
+    }
+
+    /// Calls `report` on the broker's thread at the first of each run of refused clients.
+    pub fn on_refusal(mut self, report: impl Fn(Error) + Send + Sync + 'static) -> Self {
+        self.options.on_refusal =
+            Arc::new(move |why| report(Error::new(crate::ErrorKind::LinkRefused, why)));
+        self
+    }
+
+    /// Clients can connect when this returns.
+    pub fn start(&self) -> Result<Broker, Error> {
+        ivshmem::Broker::start(&self.socket, self.options.clone()).map(Broker).map_err(|source| {
+            Error::from_machine(tandem_machine::Error::Link {
+                link: format!("broker {}", self.socket.display()),
+                source,
+            })
+        })
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Broker").field("peers", &self.peers()).finish()
+    }
+}
+
+impl fmt::Debug for BrokerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BrokerBuilder").field("socket", &self.socket).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,157 @@
+use std::collections::BTreeSet;
+use std::fmt;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tandem_link::Signal;
+use tandem_link::ivshmem::Connection;
+
+use crate::{Error, ErrorKind, Ivshmem, deadline_after};
+
+/// Something that [`IvshmemPeer::next`] has seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IvshmemActivity {
+    /// This vector was rung. The protocol does not say by whom.
+    Vector(u16),
+    /// The peer with this ID is there.
+    Joined(u16),
+    /// It is there no longer.
+    Left(u16),
+}
+
+#[derive(Default)]
+struct Seen {
+    own_vectors: Vec<Arc<Signal>>,
+    failure: Option<String>,
+    /// The peers that `next` has told of.
+    told: BTreeSet<u16>,
+    /// Where `next` looks first, so that a busy vector starves no other.
+    turn: usize,
+}
+
+/// The test itself as an ivshmem peer, as [`HostPeer`](crate::HostPeer) is on a mailbox link.
+/// Dropping it leaves.
+pub struct IvshmemPeer {
+    client: Connection,
+    seen: Arc<Mutex<Seen>>,
+    has_changed: Arc<Signal>,
+}
+
+impl IvshmemPeer {
+    /// Joins the server, and learns of the peers that are there. The mode does not matter here.
+    pub fn join(server: &Ivshmem) -> Result<Self, Error> {
+        let has_changed = Arc::new(Signal::new().map_err(Error::no_eventfd)?);
+        let client = server.0.join(None, None).map_err(Error::from_machine)?;
+        let seen = Arc::<Mutex<Seen>>::default();
+        let (id, observer, changed) = (client.id(), seen.clone(), has_changed.clone());
+        client.observe(move |peers| {
+            match peers {
+                Ok(peers) => {
+                    observer.lock().own_vectors = peers.get(&id).cloned().unwrap_or_default()
+                }
+                Err(error) => observer.lock().failure = Some(error.to_string()),
+            }
+            changed.raise();
+        });
+        Ok(Self { client, seen, has_changed })
+    }
+
+    /// The ID that the server gave this peer.
+    pub fn id(&self) -> u16 {
+        self.client.id()
+    }
+
+    /// The IDs of the others.
+    pub fn peers(&self) -> Vec<u16> {
+        self.client.others()
+    }
+
+    /// Rings a peer's vector. Unlike a guest's doorbell, it fails if there is no such peer or vector.
+    pub fn ring(&self, peer: u16, vector: u16) -> Result<(), Error> {
+        let missing = || {
+            Error::new(ErrorKind::Link, format!("there is no peer {peer} with a vector {vector}"))
+        };
+        self.client.doorbell(peer, vector.into()).ok_or_else(missing).map(|signal| signal.raise())
+    }
+
+    /// Waits for a ring on any vector or for a change among the peers, and consumes it. Rings that
+    /// came since the last call count as one for each vector. Call it from one thread at a time.
+    pub fn next(&self, timeout: Duration) -> Result<IvshmemActivity, Error> {
+        let deadline = deadline_after(timeout);
+        loop {
+            self.has_changed.take();
+            let present = BTreeSet::from_iter(self.peers());
+            let mut seen = self.seen.lock();
+            if let Some(activity) = seen.news(&present) {
+                return Ok(activity);
+            }
+            seen.failure.clone().map_or(Ok(()), |why| Err(Error::new(ErrorKind::Link, why)))?;
+            if deadline.is_some_and(|at| at <= Instant::now()) {
+                return Err(Error::new(
+                    ErrorKind::TimedOut,
+                    format!("gave up after {timeout:?} waiting for a ring"),
+                ));
+            }
+            let vectors = seen.own_vectors.clone();
+            drop(seen);
+            Signal::wait_for_any(
+                vectors.iter().chain([&self.has_changed]).map(|it| &**it),
+                deadline,
+            );
+        }
+    }
+
+    /// The size of the shared memory.
+    pub fn shm_bytes(&self) -> u64 {
+        self.client.memory().size()
+    }
+
+    /// Fills `into` from the shared memory at `offset`.
+    pub fn read_memory(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        Error::check_range(offset, into.len(), self.shm_bytes())?;
+        self.client.memory().file().read_exact_at(into, offset as u64).map_err(unreachable_memory)
+    }
+
+    /// Copies `bytes` into the shared memory at `offset`.
+    pub fn write_memory(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        Error::check_range(offset, bytes.len(), self.shm_bytes())?;
+        self.client.memory().file().write_all_at(bytes, offset as u64).map_err(unreachable_memory)
+    }
+}
+
+fn unreachable_memory(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::Link, format!("cannot reach the shared memory: {error}"))
+}
+
+impl Seen {
+    /// Arrivals come before rings and departures after, so that a peer's rings lie between the two.
+    fn news(&mut self, present: &BTreeSet<u16>) -> Option<IvshmemActivity> {
+        if let Some(&id) = present.difference(&self.told).next() {
+            self.told.insert(id);
+            return Some(IvshmemActivity::Joined(id));
+        }
+        let (count, raised) =
+            (self.own_vectors.len(), Signal::raised_among(self.own_vectors.iter().map(|it| &**it)));
+        let mut turns = (self.turn..self.turn + count).map(|vector| vector % count);
+        if let Some(vector) =
+            turns.find(|&vector| raised >> vector & 1 != 0 && self.own_vectors[vector].take())
+        {
+            self.turn = vector + 1;
+            return u16::try_from(vector).ok().map(IvshmemActivity::Vector);
+        }
+        let id = *self.told.difference(present).next()?;
+        self.told.take(&id).map(IvshmemActivity::Left)
+    }
+}
+
+impl fmt::Debug for IvshmemPeer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("IvshmemPeer")
+            .field("id", &self.id())
+            .field("peers", &self.peers())
+            .finish_non_exhaustive()
+    }
+}

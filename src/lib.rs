@@ -60,8 +60,9 @@ pub use tandem_devices::ivshmem::IvshmemStats;
 pub use tandem_devices::mailbox::{
     MailboxRegisters, MailboxState, MailboxStats, Mode, VectorState,
 };
+pub use tandem_machine::Stats;
 pub use trace::Trace;
-pub use vm::{State, Stats, Vm};
+pub use vm::{State, Vm};
 
 /// `None` for a timeout too long to matter.
 fn deadline_after(timeout: Duration) -> Option<Instant> {

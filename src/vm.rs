@@ -3,27 +3,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use serde::Serialize;
 use tandem_machine::{Config, Machine};
 
 use crate::agent::Agent;
-use crate::{Builder, IvshmemStats, MailboxStats, Outcome, deadline_after};
-
-/// A guest's counters.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Memory accesses that left the host's kernel for the VMM.
-    pub mmio_exits: u64,
-    /// Port accesses that did; the console's are among them.
-    pub port_exits: u64,
-    /// Times that the VMM's event loop woke up.
-    pub event_loop_wakeups: u64,
-    /// One for each link, in their order.
-    pub mailboxes: Vec<MailboxStats>,
-    /// One for each ivshmem device, in their order.
-    pub ivshmem: Vec<IvshmemStats>,
-}
+use crate::{Builder, Outcome, Stats, deadline_after};
 
 /// What a guest is doing.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,14 +62,7 @@ impl Vm {
 
     /// The counters so far, or the last ones if the guest has ended.
     pub fn stats(&self) -> Stats {
-        let tandem_machine::Stats {
-            mmio_exits,
-            port_exits,
-            event_loop_wakeups,
-            mailboxes,
-            ivshmem,
-        } = self.machine.stats();
-        Stats { mmio_exits, port_exits, event_loop_wakeups, mailboxes, ivshmem }
+        self.machine.stats()
     }
 
     /// Waits until the guest has ended and left its links.

@@ -87,5 +87,10 @@ fn with_kvm_gives_a_terminal_for_a_terminal() {
 fn build_guest_names_a_bad_option() {
     let run = |arguments: &[&str]| Process::spawn(&mut script("build-guest", arguments)).finish();
     run(&["--tree", "/missing"]).assert_refused(&["/missing is not a Linux source tree"]);
+    let scratch = Scratch::new();
+    let config = scratch
+        .file("config", "\u{feff}CONFIG_A=y\r\n\r\n  CONFIG_B=n \r\n# fine\r\nCONFIG_C = y\r\n");
+    run(&["--config", &config]).assert_refused(&["config:5: not CONFIG_NAME=VALUE"]);
+    run(&["--config", "/missing"]).assert_refused(&["/missing"]);
     assert_has(&run(&["--compress", "rar"]).assert_status(2).stderr, "Usage");
 }

@@ -39,11 +39,10 @@ struct header {
 static int channel, child_ended;
 static sigset_t original_mask;
 
-/* The console is the last way to say why; the host sees the guest end with no status. */
+/* The console is the last way to say why. Init then ends the guest. */
 static _Noreturn void die(const char *what)
 {
 	fprintf(stderr, "agent: %s: %s\n", what, strerror(errno));
-	kill(1, SIGUSR2);
 	exit(1);
 }
 

@@ -75,3 +75,17 @@ fn the_tables_list_64_cpus_and_all_of_them_stop() {
     });
     guest.power_off();
 }
+
+#[test]
+fn a_pvh_note_is_found_whatever_alignment_its_segment_has() {
+    // The last field of the third program header.
+    const NOTE_ALIGNMENT: usize = 64 + 2 * 56 + 48;
+    let (scratch, mut elf) = (Scratch::new(), std::fs::read(PUPPET).unwrap());
+    assert_eq!(elf[NOTE_ALIGNMENT], 4);
+    for alignment in [1u64, 8, 16, 4096] {
+        elf[NOTE_ALIGNMENT..][..8].copy_from_slice(&alignment.to_le_bytes());
+        let mut guest = Puppet::ready(Process::guest(&scratch.file("kernel", &elf), &[]));
+        let info = guest.ask(Verb::BootInfo, 0, 0, 0);
+        assert_eq!(guest.read(4, info), 0x336e_c578);
+    }
+}

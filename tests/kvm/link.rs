@@ -9,6 +9,7 @@ use crate::support::puppet::{PUPPET, Puppet};
 use crate::support::{Scratch, eventually};
 
 #[test]
+#[ignore = "too slow for the quick tier; scripts/test runs it"]
 fn two_hundred_simultaneous_starts_all_link() {
     let scratch = Scratch::new();
     let arguments = ["--mbox-peer", &scratch.path("link"), "--wait-peer", "--memory", "4M"];

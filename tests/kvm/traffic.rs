@@ -52,16 +52,19 @@ fn check_path(mode: Mode, exits: bool, wakeups: bool) {
 }
 
 #[test]
+#[ignore = "too slow for the quick tier; scripts/test runs it"]
 fn simple_has_exits_and_wakeups() {
     check_path(Mode::Simple, true, true);
 }
 
 #[test]
+#[ignore = "too slow for the quick tier; scripts/test runs it"]
 fn receive_has_only_exits() {
     check_path(Mode::Receive, true, false);
 }
 
 #[test]
+#[ignore = "too slow for the quick tier; scripts/test runs it"]
 fn both_has_neither() {
     check_path(Mode::Both, false, false);
 }

@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
+use serde::Serialize;
 use tandem_devices::host::Doing;
 use tandem_devices::ivshmem::IvshmemStats;
 use tandem_devices::mailbox::{Mailbox, MailboxStats};
@@ -16,18 +17,19 @@ use crate::assembly::{AgentPorts, Handles, Linked, Parts, assemble};
 use crate::kvm::vcpu::{Registers, Vcpus};
 use crate::{Config, Ending, Error, x86};
 
-/// A machine's counters.
-#[derive(Clone, Debug)]
+/// A guest's counters.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Stats {
-    /// Memory accesses that left the kernel.
+    /// Memory accesses that left the host's kernel for the VMM.
     pub mmio_exits: u64,
-    /// Port accesses that left the kernel.
+    /// Port accesses that did; the console's are among them.
     pub port_exits: u64,
-    /// Times that the event loop woke up.
+    /// Times that the VMM's event loop woke up.
     pub event_loop_wakeups: u64,
-    /// In the order of the links.
+    /// One for each link, in their order.
     pub mailboxes: Vec<MailboxStats>,
-    /// In their order.
+    /// One for each ivshmem device, in their order.
     pub ivshmem: Vec<IvshmemStats>,
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use linux_loader::bootparam::setup_header;
 use object::elf::{self, FileHeader32, FileHeader64};
-use object::read::elf::{FileHeader, ProgramHeader};
+use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
 use object::{Endianness, ReadCache, ReadRef};
 
 use super::{Entry, Image, Protocol, Segment, USUAL_CMDLINE_LIMIT, layout, multiboot};
@@ -58,8 +58,16 @@ fn read_as<'a, Header: FileHeader<Endian = Endianness>>(
                 ranges.push((part.p_vaddr(endian).into(), range));
             }
             elf::PT_NOTE if size <= LARGEST_NOTES => {
-                let notes = part.notes(endian, data).map_err(|_| TRUNCATED)?;
-                for note in notes.into_iter().flatten().map_while(Result::ok) {
+                // Linker scripts give a note's segment any alignment; notes have 4 or 8.
+                let align = if part.p_align(endian).into() == 8 {
+                    part.p_align(endian)
+                } else {
+                    Default::default()
+                };
+                let bytes = part.data(endian, data).map_err(|()| TRUNCATED)?;
+                let notes =
+                    NoteIterator::<Header>::new(endian, align, bytes).map_err(|_| TRUNCATED)?;
+                for note in notes.map_while(Result::ok) {
                     match (note.name(), note.n_type(endian), note.desc().first_chunk()) {
                         (b"Xen", PVH_ENTRY_NOTE, Some(&at)) => {
                             pvh_entry = Some(u32::from_le_bytes(at))

@@ -37,7 +37,7 @@ fn a_status_that_never_arrives_is_123_and_shows_the_console() {
     assert_has(&panicked.stderr, "sysrq triggered crash");
     exec("poweroff -f", &["--cmdline", "quiet"]).assert_ended(123, "no_status");
     exec("kill -9 $PPID; sleep 1000", &["--cmdline", "quiet"]).assert_ended(123, "no_status");
-    exec("true", &["--cmdline", "quiet rdinit=/missing"]).assert_ended(123, "panic");
+    exec("true", &["--cmdline", "quiet rdinit=/bin/false"]).assert_ended(123, "panic");
 }
 
 #[test]

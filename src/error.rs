@@ -40,6 +40,10 @@ pub enum ErrorKind {
     OutputClosed,
     /// The [`StopToken`](crate::StopToken) was used before the guest started.
     Stopped,
+    /// A queue's other end has closed or died.
+    PeerGone,
+    /// A queue's memory breaks the layout's rules, or has another version or size.
+    Corrupt,
 }
 
 impl Error {

@@ -12,6 +12,7 @@
 //! | run commands in one | [`Vm::run`], [`Share`] |
 //! | talk to its console | [`Vm::wait_for`], [`Vm::type_text`] |
 //! | be its peer | [`HostPeer`] |
+//! | exchange messages with a program in it | [`queue`] |
 //! | link across processes | [`Link::socket`] |
 //! | link many guests, or QEMU | [`Ivshmem`], [`Broker`], [`IvshmemPeer`] |
 //! | see what happened | [`Outcome`], [`Vm::stats`], [`Vm::mailboxes`], [`Trace`] |
@@ -37,6 +38,7 @@ mod monitor;
 mod outcome;
 mod pair;
 mod peer;
+pub mod queue;
 mod share;
 mod stop;
 mod trace;

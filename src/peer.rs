@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use tandem_link::{EVENTS, Membership, Signal};
 
+use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
 use crate::{Error, ErrorKind, Event, Link, Side, deadline_after};
 
 /// Something that [`HostPeer::next`] has seen.
@@ -24,6 +25,7 @@ struct Watch {
     changed: Condvar,
     /// The same, for [`HostPeer::next`].
     has_changed: Signal,
+    queues: OpenQueues,
 }
 
 /// The test itself as one end of a link: a scripted coprocessor.
@@ -58,6 +60,7 @@ impl HostPeer {
             attached: Mutex::new(Ok(false)),
             changed: Condvar::new(),
             has_changed,
+            queues: OpenQueues::default(),
         });
         let observer = watch.clone();
         end.observe(move |peer| {
@@ -65,6 +68,7 @@ impl HostPeer {
             *observer.attached.lock() =
                 peer.map(|peer| peer.attached).map_err(|error| error.to_string());
             observer.changed.notify_all();
+            observer.queues.wake();
             if is_news {
                 observer.has_changed.raise();
             }
@@ -163,6 +167,29 @@ impl HostPeer {
     pub fn write_memory(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.memory(offset, bytes.len())?.copy_from(bytes);
         Ok(())
+    }
+
+    /// Opens this end of `channel`'s message queue, in that eighth of the shared memory. The queue
+    /// takes the channel's DATA events, so do not wait for them here meanwhile.
+    pub fn queue(&self, channel: usize) -> Result<Queue<'_>, Error> {
+        let data = Event::Data(channel).checked()?;
+        let remote = Box::new(move || {
+            let peer = self.end.peer();
+            // An end that cannot follow its link any more has lost its peer.
+            let doorbell = self.watch.attached.lock().is_ok().then(|| peer.signal(data).clone());
+            Remote { is_attached: peer.attached && doorbell.is_some(), doorbell }
+        });
+        let side = match self.side() {
+            Side::Zero => tandem_queue::Side::Zero,
+            Side::One => tandem_queue::Side::One,
+        };
+        let (memory, incoming) = (self.end.memory(), self.end.incoming(data).clone());
+        Wiring { memory, side, open: &self.watch.queues, incoming, remote }.open(channel)
+    }
+
+    /// Empties `channel`'s queue, also a corrupt one. Neither end may have it open.
+    pub fn wipe_queue(&self, channel: usize) -> Result<(), Error> {
+        queue::wipe(self.end.memory(), &self.watch.queues, channel)
     }
 
     fn memory(&self, offset: usize, count: usize) -> Result<vm_memory::VolatileSlice<'_>, Error> {

@@ -44,6 +44,23 @@ bool has_x2apic(void)
 	return c >> 21 & 1;
 }
 
+/* The compiler calls these two. */
+void *memcpy(void *to, const void *from, size_t count)
+{
+	void *start = to;
+
+	__asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(count) : : "memory");
+	return start;
+}
+
+void *memset(void *to, int byte, size_t count)
+{
+	void *start = to;
+
+	__asm__ volatile("rep stosb" : "+D"(to), "+c"(count) : "a"(byte) : "memory");
+	return start;
+}
+
 /* start.S jumps here. */
 _Noreturn void bare_start(const void *boot_info)
 {

@@ -23,6 +23,7 @@ void guest_main(const void *boot_info);
 void set_handler(unsigned vector, void (*handler)(struct interrupt_frame *));
 /* KVM always has it. Without it, end an interrupt at XAPIC_EOI. */
 bool has_x2apic(void);
+/* These two and power_off work in user mode too. */
 void write_console(const void *bytes, size_t count);
 void print(const char *text);
 _Noreturn void power_off(void);
@@ -55,6 +56,14 @@ static inline void write32(uintptr_t address, uint32_t value)
 static inline void write_msr(uint32_t index, uint64_t value)
 {
 	__asm__ volatile("wrmsr" : : "c"(index), "a"((uint32_t)value), "d"((uint32_t)(value >> 32)) : "memory");
+}
+
+static inline uint64_t ticks(void)
+{
+	uint32_t low, high;
+
+	__asm__ volatile("rdtsc" : "=a"(low), "=d"(high));
+	return (uint64_t)high << 32 | low;
 }
 
 static inline void end_of_interrupt(void)

@@ -26,6 +26,17 @@ uintptr_t pci_bar(unsigned slot, unsigned index)
 	return in32(config_port(slot, BAR(index))) & ~0xfu;
 }
 
+uint32_t pci_bar_size(unsigned slot, unsigned index)
+{
+	uint32_t address = in32(config_port(slot, BAR(index))), size;
+
+	out16(config_port(slot, COMMAND), 0);
+	out32(config_port(slot, BAR(index)), ~0u);
+	size = -(uint32_t)pci_bar(slot, index);
+	out32(config_port(slot, BAR(index)), address);
+	return size;
+}
+
 void pci_route(unsigned slot, unsigned vector, unsigned cpu_vector)
 {
 	uintptr_t entry = pci_bar(slot, MSIX_BAR) + 16 * vector;

@@ -10,6 +10,9 @@ unsigned pci_find(uint16_t vendor, uint16_t device);
 /* A BAR below 4 GiB. */
 uintptr_t pci_bar(unsigned slot, unsigned index);
 
+/* Of a memory BAR below 4 GiB. Call it before pci_enable. */
+uint32_t pci_bar_size(unsigned slot, unsigned index);
+
 /* Sends the device's vector `vector` to the boot CPU's `cpu_vector`. */
 void pci_route(unsigned slot, unsigned vector, unsigned cpu_vector);
 

@@ -1,4 +1,4 @@
-/* From either entry to main() in long mode, with the first 4 GiB mapped one to one. */
+/* From either entry to main() in long mode, with the first 4 GiB mapped one to one, for user mode too. */
 
 #define CODE 0x08
 #define DATA 0x10
@@ -47,18 +47,18 @@ start64:
 	.data
 	.balign 4096
 top_table:
-	.quad gigabyte_table + 3
+	.quad gigabyte_table + 7
 	.fill 511, 8, 0
 	.globl gigabyte_table
 gigabyte_table:
 	.irp table, 0, 1, 2, 3
-	.quad large_pages + \table * 4096 + 3
+	.quad large_pages + \table * 4096 + 7
 	.endr
 	.fill 508, 8, 0
 large_pages:
 	.set page, 0
 	.rept 2048
-	.quad page << 21 | 0x83
+	.quad page << 21 | 0x87
 	.set page, page + 1
 	.endr
 

@@ -1,81 +1,43 @@
 /*
  * The guest of `tandem pingpong`. With `pingpong=echo` on its command line it
- * answers each DATA interrupt on channel 0 with a doorbell. With `pingpong=ping`
- * it times `pingpong_iterations` such round trips, and prints them afterwards.
- * It runs the same instructions in every mode, on the mailbox and on ivshmem.
+ * answers. With `pingpong=ping` it times `pingpong_iterations` round trips, and
+ * prints them afterwards. `pingpong_path` says what a round trip is:
+ *
+ *   (none)  a doorbell and an interrupt each way, with the same instructions in every mode
+ *   queue   a message each way through the adaptive queue, in user mode
+ *   poll    a word each way in shared memory, in user mode
  */
-#include "bare.h"
-#include "ivshmem_regs.h"
-#include "pci.h"
-#include "tandem_regs.h"
+#include <cpuid.h>
+
+#include "kit.h"
+#include "user.h"
 
 #define MAX_ITERATIONS 1000000
 #define WARM_UP 500
-#define TEXT(macro) QUOTED(macro)
-#define QUOTED(text) #text
-#define DATA_VECTOR 0x40
 
-#define PVH_CMDLINE 24
-#define KVM_CLOCK_MSR 0x4b564d01
-
-static uintptr_t doorbell;
-static uint32_t ring;
+static unsigned iterations;
+static uint32_t samples[WARM_UP + MAX_ITERATIONS];
 static volatile bool answered;
-static uint32_t samples[MAX_ITERATIONS];
 
-/* KVM fills this in; we need only its scale from TSC ticks to nanoseconds. */
-static volatile struct {
-	uint32_t version, unused[5], multiplier;
-	int8_t shift;
-} clock __attribute__((aligned(32)));
-
-static _Noreturn void fail(const char *why)
+/* So that the host does not fault the pages in later. */
+static void touch_samples(void)
 {
-	print("pingpong: failed: ");
-	print(why);
-	print("\n");
-	power_off();
+	for (unsigned i = 0; i < WARM_UP + iterations + 1023; i += 1024)
+		*(volatile uint32_t *)&samples[i < WARM_UP + iterations ? i : WARM_UP + iterations - 1] = 0;
 }
 
-/* What follows `prefix` in `text`, or NULL. */
-static const char *after(const char *text, const char *prefix)
+static void report(void)
 {
-	for (; *text; text++) {
-		size_t same = 0;
-
-		while (prefix[same] && prefix[same] == text[same])
-			same++;
-		if (!prefix[same])
-			return text + same;
-	}
-	return NULL;
+	report_number("warm-up", WARM_UP);
+	report_samples(samples + WARM_UP, iterations);
+	print("pingpong: done\n");
 }
 
-/* DATA of channel 0 has vector 0 in every mode. Over ivshmem, the peers are 0 and 1. */
-static void open_device(void (*on_data)(struct interrupt_frame *))
-{
-	unsigned mailbox = pci_find(TANDEM_PCI_VENDOR, TANDEM_PCI_MAILBOX);
-	unsigned slot = mailbox ?: pci_find(TANDEM_PCI_VENDOR, IVSHMEM_PCI_DEVICE);
-	uintptr_t registers;
-
-	if (!slot)
-		fail("there is no mailbox or ivshmem device");
-	set_handler(DATA_VECTOR, on_data);
-	pci_enable(slot);
-	registers = pci_bar(slot, TANDEM_BAR_REGS);
-	if (mailbox) {
-		doorbell = pci_bar(slot, TANDEM_BAR_DOORBELLS) + TANDEM_DOORBELL_DATA(0);
-		write32(registers + TANDEM_IEN, 1);
-	} else {
-		doorbell = registers + IVSHMEM_DOORBELL;
-		ring = IVSHMEM_RING(read32(registers + IVSHMEM_POSITION) ^ 1, 0);
-	}
-	pci_route(slot, 0, DATA_VECTOR);
-}
+/* Interrupts. */
 
 static INTERRUPT void answer(struct interrupt_frame *frame)
 {
-	write32(doorbell, ring);
+	write32(link.doorbell, link.ring);
 	end_of_interrupt();
 }
 
@@ -85,85 +47,167 @@ static INTERRUPT void note_answer(struct interrupt_frame *frame)
 	end_of_interrupt();
 }
 
-static uint64_t ticks(void)
+static inline void ping_with_doorbells(bool spins)
 {
-	uint32_t low, high;
+	touch_samples();
+	for (unsigned i = 0; i < WARM_UP + iterations; i++) {
+		uint64_t start;
 
-	__asm__ volatile("rdtsc" : "=a"(low), "=d"(high));
-	return (uint64_t)high << 32 | low;
-}
-
-/* In ticks; a stall of over a second reads as the largest value. */
-static uint32_t round_trip(void)
-{
-	uint64_t start, took;
-
-	answered = false;
-	start = ticks();
-	write32(doorbell, ring);
-	do
-		wait_for_interrupt();
-	while (!answered);
-	took = ticks() - start;
-	return took > UINT32_MAX ? UINT32_MAX : took;
-}
-
-static void print_nanoseconds(uint64_t took)
-{
-	char digits[17], *end = digits + sizeof(digits), *at = end;
-	int shift = clock.shift;
-
-	took = shift < 0 ? took >> -shift : took << shift;
-	took = (unsigned __int128)took * clock.multiplier >> 32;
-	do
-		*--at = "0123456789abcdef"[took & 15];
-	while (took >>= 4);
-	*--at = ' ';
-	write_console(at, end - at);
-}
-
-static void ping(const char *count)
-{
-	unsigned iterations = 0, i;
-
-	for (; count && *count >= '0' && *count <= '9' && iterations <= MAX_ITERATIONS; count++)
-		iterations = iterations * 10 + *count - '0';
-	if (!iterations || iterations > MAX_ITERATIONS)
-		fail("pingpong_iterations is not 1 to " TEXT(MAX_ITERATIONS));
-	write_msr(KVM_CLOCK_MSR, (uintptr_t)&clock | 1);
-	open_device(note_answer);
-
-	/* Touch the samples' pages now, so that the host does not fault them in later. */
-	for (i = 0; i < iterations; i += 1024)
-		*(volatile uint32_t *)&samples[i] = 0;
-	for (i = 0; i < WARM_UP; i++)
-		round_trip();
-	for (i = 0; i < iterations; i++)
-		samples[i] = round_trip();
-
-	if (!clock.multiplier)
-		fail("KVM gives no clock");
-	print("pingpong: warm-up " TEXT(WARM_UP));
-	for (i = 0; i < iterations; i++) {
-		if (i % 256 == 0)
-			print("\npingpong: samples");
-		print_nanoseconds(samples[i]);
+		answered = false;
+		start = ticks();
+		write32(link.doorbell, link.ring);
+		do
+			spins ? __builtin_ia32_pause() : wait_for_interrupt();
+		while (!answered);
+		samples[i] = sample(ticks() - start);
+		if (i == 0 && option("pingpong_first"))
+			print("pingpong: first\n");
 	}
-	print("\npingpong: done\n");
+}
+
+static void ping_spinning(void)
+{
+	ping_with_doorbells(true);
+	report();
+}
+
+static void spin(void)
+{
+	for (;;)
+		__builtin_ia32_pause();
+}
+
+/* The VMM's hint that a vCPU has a CPU to itself, at which Linux polls in place of halting too. */
+static bool has_dedicated_cpu(void)
+{
+	unsigned a, b, c, hints;
+
+	__cpuid(0x40000001, a, b, c, hints);
+	return hints & 1;
+}
+
+static void play_interrupts(bool is_ping)
+{
+	open_link(is_ping ? note_answer : answer);
+	if (!is_ping)
+		print("pingpong: ready\n");
+	if (has_dedicated_cpu())
+		run_in_user_mode(is_ping ? ping_spinning : spin, true);
+	while (!is_ping)
+		wait_for_interrupt();
+	ping_with_doorbells(false);
+	run_in_user_mode(report, false);
+}
+
+/* Shared memory. One reading of the clock ends a round trip and starts the next. */
+
+static inline void ping_in_memory(void (*round_trip)(uint64_t number))
+{
+	uint64_t last, now;
+
+	touch_samples();
+	last = ticks();
+	for (unsigned i = 0; i < WARM_UP + iterations; i++, last = now) {
+		round_trip(i + 1);
+		now = ticks();
+		samples[i] = sample(now - last);
+	}
+	report();
+}
+
+static struct tq queue;
+
+static inline void send(uint64_t number)
+{
+	uint64_t message[] = { number, ~number };
+
+	check(tq_send(&queue, message, sizeof(message), TQ_FOREVER));
+}
+
+/* Release it afterwards. */
+static inline void expect(uint64_t number)
+{
+	const void *bytes = NULL;
+	size_t length = 0;
+
+	check(tq_peek(&queue, &bytes, &length, TQ_FOREVER));
+	if (length != 16 || ((const uint64_t *)bytes)[0] != number || ((const uint64_t *)bytes)[1] != ~number)
+		fail("a message is wrong or out of order");
+}
+
+static inline void queue_round_trip(uint64_t number)
+{
+	send(number);
+	tq_release(&queue);
+	expect(-number);
+}
+
+static void ping_queue(void)
+{
+	open_queue(&queue, 0);
+	ping_in_memory(queue_round_trip);
+}
+
+static void echo_queue(void)
+{
+	open_queue(&queue, 1);
+	print("pingpong: ready\n");
+	for (uint64_t number = 1;; number++) {
+		expect(number);
+		send(-number);
+		tq_release(&queue);
+	}
+}
+
+static inline volatile uint64_t *word_of(unsigned side)
+{
+	return (volatile uint64_t *)((char *)link.memory + 256 * side);
+}
+
+static inline void poll_round_trip(uint64_t number)
+{
+	*word_of(0) = number;
+	while (*word_of(1) != number)
+		;
+}
+
+static void ping_poll(void)
+{
+	ping_in_memory(poll_round_trip);
+}
+
+static void echo_poll(void)
+{
+	print("pingpong: ready\n");
+	for (uint64_t number = 1;; number++) {
+		while (*word_of(0) != number)
+			;
+		*word_of(1) = number;
+	}
 }
 
 void guest_main(const void *boot_info)
 {
-	const char *cmdline = *(const char **)((uintptr_t)boot_info + PVH_CMDLINE);
+	bool is_ping;
 
-	if (after(cmdline, "pingpong=ping")) {
-		ping(after(cmdline, "pingpong_iterations="));
-	} else if (after(cmdline, "pingpong=echo")) {
-		open_device(answer);
-		print("pingpong: ready\n");
-		for (;;)
-			wait_for_interrupt();
-	} else {
+	read_options(boot_info);
+	is_ping = option("pingpong=ping");
+	if (!is_ping && !option("pingpong=echo"))
 		fail("say pingpong=ping or pingpong=echo");
+	if (is_ping) {
+		uint64_t asked = number_option("pingpong_iterations=", 0);
+
+		if (!asked || asked > MAX_ITERATIONS)
+			fail("pingpong_iterations is not 1 to 1000000");
+		iterations = asked;
 	}
+	start_clock();
+	if (!option("pingpong_path="))
+		play_interrupts(is_ping);
+	open_memory();
+	if (option("pingpong_path=queue"))
+		run_in_user_mode(is_ping ? ping_queue : echo_queue, false);
+	if (option("pingpong_path=poll"))
+		run_in_user_mode(is_ping ? ping_poll : echo_poll, false);
+	fail("pingpong_path is not queue or poll");
 }

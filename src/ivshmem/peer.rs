@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tandem_link::Signal;
 use tandem_link::ivshmem::Connection;
+use tandem_queue::Side;
 
+use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
 use crate::{Error, ErrorKind, Ivshmem, deadline_after};
 
 /// Something that [`IvshmemPeer::next`] has seen.
@@ -38,6 +40,7 @@ pub struct IvshmemPeer {
     client: Connection,
     seen: Arc<Mutex<Seen>>,
     has_changed: Arc<Signal>,
+    queues: Arc<OpenQueues>,
 }
 
 impl IvshmemPeer {
@@ -47,6 +50,8 @@ impl IvshmemPeer {
         let client = server.0.join(None, None).map_err(Error::from_machine)?;
         let seen = Arc::<Mutex<Seen>>::default();
         let (id, observer, changed) = (client.id(), seen.clone(), has_changed.clone());
+        let queues = Arc::<OpenQueues>::default();
+        let sleepers = queues.clone();
         client.observe(move |peers| {
             match peers {
                 Ok(peers) => {
@@ -55,8 +60,9 @@ impl IvshmemPeer {
                 Err(error) => observer.lock().failure = Some(error.to_string()),
             }
             changed.raise();
+            sleepers.wake();
         });
-        Ok(Self { client, seen, has_changed })
+        Ok(Self { client, seen, has_changed, queues })
     }
 
     /// The ID that the server gave this peer.
@@ -119,6 +125,29 @@ impl IvshmemPeer {
     pub fn write_memory(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         Error::check_range(offset, bytes.len(), self.shm_bytes())?;
         self.client.memory().file().write_all_at(bytes, offset as u64).map_err(unreachable_memory)
+    }
+
+    /// As [`HostPeer::queue`](crate::HostPeer::queue), towards the peer with the ID `peer`. The
+    /// channel, 0 to 7, is also the vector.
+    pub fn queue(&self, peer: u16, channel: usize) -> Result<Queue<'_>, Error> {
+        let lacking = |what| Error::new(ErrorKind::Config, format!("a queue needs {what}"));
+        if peer == self.id() {
+            return Err(lacking("another peer".into()));
+        }
+        let incoming = self.client.doorbell(self.id(), channel);
+        let incoming = incoming.ok_or_else(|| lacking(format!("vector {channel} at this peer")))?;
+        let remote = Box::new(move || {
+            let doorbell = self.client.doorbell(peer, channel);
+            Remote { is_attached: doorbell.is_some(), doorbell }
+        });
+        let side = if self.id() < peer { Side::Zero } else { Side::One };
+        let memory = self.client.memory();
+        Wiring { memory, side, open: &self.queues, incoming, remote }.open(channel)
+    }
+
+    /// As [`HostPeer::wipe_queue`](crate::HostPeer::wipe_queue).
+    pub fn wipe_queue(&self, channel: usize) -> Result<(), Error> {
+        queue::wipe(self.client.memory(), &self.queues, channel)
     }
 }
 

@@ -14,10 +14,13 @@ fn pingpong_reports_each_mode_and_leaves_nothing() {
     let text = finished.assert_status(0).text();
     let rows: Vec<serde_json::Value> =
         text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert_eq!(rows.len(), 3);
-    for (row, (path, exits, wakeups)) in
-        rows.iter().zip([("simple", 2., 2.), ("receive", 2., 0.), ("both", 0., 0.)])
-    {
+    assert_eq!(rows.len(), 4);
+    for (row, (path, exits, wakeups)) in rows.iter().zip([
+        ("simple", 2., 2.),
+        ("receive", 2., 0.),
+        ("both", 0., 0.),
+        ("queue", 0., 0.),
+    ]) {
         assert_eq!((&row["path"], &row["iterations"]), (&path.into(), &1000.into()));
         let times = ["min_ns", "p50_ns", "p99_ns", "p999_ns", "max_ns"]
             .map(|name| row[name].as_u64().unwrap());

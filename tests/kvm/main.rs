@@ -14,6 +14,7 @@ mod link;
 mod pair_command;
 mod pci;
 mod peer_command;
+mod queue;
 #[path = "../support/mod.rs"]
 mod support;
 mod trace;

@@ -6,6 +6,7 @@ mod console;
 mod driver;
 mod exec;
 mod pair;
+mod programs;
 mod share;
 mod shell;
 mod stock;

@@ -62,6 +62,7 @@ pub fn without_pvh_note(elf: &str) -> Vec<u8> {
 }
 
 pub const PROBE: &str = concat!(env!("OUT_DIR"), "/probe.elf");
+pub const WORKLOADS: &str = concat!(env!("OUT_DIR"), "/workloads.elf");
 /// The probe's untimed round trips.
 pub const WARM_UP: u64 = 500;
 

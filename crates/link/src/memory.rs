@@ -33,6 +33,12 @@ pub(crate) fn sealed_memfd(name: &str, size: u64) -> Result<OwnedFd, Error> {
     Ok(fd)
 }
 
+fn is_sealed(fd: impl AsFd) -> bool {
+    // On hugetlbfs, a punched hole could fail to fill again.
+    rustix::fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SEALS))
+        && rustix::fs::fstatfs(&fd).is_ok_and(|fs| fs.f_type == TMPFS_MAGIC)
+}
+
 /// A mapped file. No holder can shrink a mailbox's, so no access to that ends in SIGBUS.
 #[derive(Debug)]
 pub struct SharedMemory {
@@ -59,16 +65,18 @@ impl SharedMemory {
 
     /// Maps a descriptor from another process, if it is a sealed memfd of `size` bytes.
     pub(crate) fn adopt(fd: OwnedFd, size: u64) -> Result<Self, Error> {
-        // On hugetlbfs, a punched hole could fail to fill again.
-        let is_sealed = rustix::fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SEALS))
-            && rustix::fs::fstatfs(&fd).is_ok_and(|fs| fs.f_type == TMPFS_MAGIC);
-        if !is_sealed {
+        if !is_sealed(&fd) {
             return Err(Error::Protocol("its memory is not a memfd with a sealed size"));
         }
         if !rustix::fs::fstat(&fd).is_ok_and(|file| u64::try_from(file.st_size) == Ok(size)) {
             return Err(Error::Protocol("its memory does not have the size that it named"));
         }
         Self::foreign(fd)
+    }
+
+    /// Whether the host may touch the mapping: the file has its size for good.
+    pub fn is_sealed(&self) -> bool {
+        is_sealed(self) && self.file.metadata().is_ok_and(|file| file.len() >= self.size())
     }
 
     /// The file behind the mapping.

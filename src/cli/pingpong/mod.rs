@@ -3,21 +3,23 @@
 //! A guest takes its role from its command line, and reports in lines that begin with
 //! `pingpong:`. docs/cli.md lists them.
 
+mod path;
 mod player;
 mod summary;
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 use clap::Args;
-use tandem::{Broker, Host, Mode};
+use tandem::{Broker, Host};
 
 use crate::status::{self, CommandResult, Verdict};
 use crate::{signals, stdio, values};
+use path::Path;
 use player::{News, Player, Role};
 use summary::{Measurement, Summary};
 
@@ -28,12 +30,12 @@ pub struct Options {
     /// Print one JSON object a line in place of the table
     #[arg(long)]
     json: bool,
-    /// Timed round trips in each mode
+    /// Timed round trips in each row
     #[arg(long, value_name = "N", default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     iterations: u32,
-    /// The modes to measure
-    #[arg(long, value_name = "M", value_delimiter = ',', default_value = "simple,receive,both")]
-    mode: Vec<Mode>,
+    /// The rows: simple, receive, both, queue, poll [default: the three modes, and with the probe queue]
+    #[arg(long, value_name = "M", value_delimiter = ',')]
+    mode: Vec<Path>,
     /// Link the guests through ivshmem in place of the mailbox
     #[arg(long)]
     ivshmem: bool,
@@ -43,7 +45,7 @@ pub struct Options {
     /// An initrd for that guest
     #[arg(long, value_name = "FILE", requires = "kernel")]
     initrd: Option<PathBuf>,
-    /// Give a mode up after this time
+    /// Give a row up after this time
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
     timeout: Duration,
 }
@@ -63,9 +65,11 @@ pub fn main(options: &Options) -> CommandResult {
     let mut court =
         Court { options, folder: folder.path(), sender, news, last_lines: VecDeque::new() };
 
-    for (index, &mode) in options.mode.iter().enumerate() {
-        let summary = match court.play(mode) {
-            Ok(measured) => Summary::new(mode.to_string(), device, host.clone(), measured),
+    let usual = Path::usual(options.kernel.is_none());
+    let paths = if options.mode.is_empty() { &usual } else { &options.mode };
+    for (index, &path) in paths.iter().enumerate() {
+        let summary = match court.play(path) {
+            Ok(measured) => Summary::new(path.to_string(), device, host.clone(), measured),
             Err(verdict) => {
                 stdio::say(&verdict.message);
                 return Ok(verdict.status);
@@ -74,7 +78,7 @@ pub fn main(options: &Options) -> CommandResult {
         let mut text = if options.json { serde_json::to_string(&summary)? } else { summary.row() };
         if index == 0 && !options.json {
             let title = format!(
-                "{} {device} round trips a mode ({host}); exits and wake-ups of both VMMs a round trip",
+                "{} {device} round trips a row ({host}); exits and wake-ups of both VMMs a round trip",
                 options.iterations
             );
             text = format!("{title}\n{}\n{text}", Summary::HEADING);
@@ -86,7 +90,7 @@ pub fn main(options: &Options) -> CommandResult {
 
 struct Court<'a> {
     options: &'a Options,
-    folder: &'a Path,
+    folder: &'a std::path::Path,
     sender: SyncSender<News>,
     news: Receiver<News>,
     /// Of both consoles, to show if a guest fails.
@@ -94,15 +98,15 @@ struct Court<'a> {
 }
 
 impl Court<'_> {
-    fn play(&mut self, mode: Mode) -> Result<Measurement, Verdict> {
-        // A new one for each mode, so that the two guests have the IDs 0 and 1.
+    fn play(&mut self, path: Path) -> Result<Measurement, Verdict> {
+        // A new one for each row, so that the two guests have the IDs 0 and 1.
         let _broker = self
             .options
             .ivshmem
             .then(|| Broker::builder(self.folder.join("link")).start())
             .transpose()?;
         let mut measured = Measurement::default();
-        let mut players = vec![self.start(Role::Echo, mode)?];
+        let mut players = vec![self.start(Role::Echo, path)?];
         let mut is_done = false;
         while !players.is_empty() {
             match self.news.recv().map_err(Verdict::failed)? {
@@ -110,13 +114,13 @@ impl Court<'_> {
                 News::Line(role, line) => {
                     match (role, line.split_once("pingpong: ").map(|it| it.1)) {
                         (Role::Echo, Some("ready")) if players.len() == 1 && !is_done => {
-                            players.push(self.start(Role::Ping, mode)?);
+                            players.push(self.start(Role::Ping, path)?);
                         }
                         (Role::Ping, Some("done")) => is_done = true,
                         (_, Some(report)) => {
                             self.take(report, &mut measured).map_err(Verdict::failed)?
                         }
-                        (_, None) => self.note(role, mode, line),
+                        (_, None) => self.note(role, path, line),
                     }
                 }
                 News::Ended(role) => {
@@ -136,27 +140,28 @@ impl Court<'_> {
         let (made, wanted) = (measured.samples.len(), self.options.iterations);
         if made != wanted as usize {
             return Err(Verdict::failed(format!(
-                "the guest made {made} of {wanted} round trips in {mode}"
+                "the guest made {made} of {wanted} round trips in {path}"
             )));
         }
         Ok(measured)
     }
 
-    fn start(&self, role: Role, mode: Mode) -> Result<Player, Verdict> {
+    fn start(&self, role: Role, path: Path) -> Result<Player, Verdict> {
         let Options { kernel, initrd, iterations, timeout, .. } = self.options;
         let failed = |error| Verdict::failed(format!("cannot start a VMM process: {error}"));
         let mut command = Command::new(std::env::current_exe().map_err(failed)?);
         command.arg("--kernel").arg(kernel.clone().unwrap_or_else(|| self.folder.join("probe")));
-        command.args(initrd.iter().flat_map(|path| [Path::new("--initrd"), path]));
+        command.args(initrd.iter().flat_map(|file| ["--initrd".as_ref(), file.as_os_str()]));
         let socket = self.folder.join("link").to_string_lossy().replace(',', ",,");
         command.args([
             if self.options.ivshmem { "--ivshmem" } else { "--mbox-peer" },
             &socket,
             "--mode",
-            &mode.to_string(),
+            &path.mode().to_string(),
         ]);
         command.args(["--timeout", &timeout.as_secs_f64().to_string()]);
-        command.args(["--cmdline", &format!("quiet pingpong_iterations={iterations}")]);
+        let cmdline = format!("quiet pingpong_iterations={iterations}{}", path.argument());
+        command.args(["--cmdline", &cmdline]);
         Player::start(command, role, self.folder, self.sender.clone()).map_err(failed)
     }
 
@@ -175,10 +180,10 @@ impl Court<'_> {
         Ok(())
     }
 
-    fn note(&mut self, role: Role, mode: Mode, line: String) {
+    fn note(&mut self, role: Role, path: Path, line: String) {
         // The Linux module's own figures.
         if line.starts_with("mbox_pp: ") {
-            let _ = writeln!(io::stderr(), "{line} [{mode}]");
+            let _ = writeln!(io::stderr(), "{line} [{path}]");
         }
         if self.last_lines.len() == 10 {
             self.last_lines.pop_front();

@@ -65,7 +65,7 @@ impl Summary {
 
     pub fn row(&self) -> String {
         let times = [self.min_ns, self.p50_ns, self.p99_ns, self.p999_ns, self.max_ns];
-        let times = times.map(|ns| format!("{:>10.1}", ns as f64 / 1000.0)).concat();
+        let times = times.map(|ns| format!("{:>10.2}", ns as f64 / 1000.0)).concat();
         let (exits, wakeups) = (self.exits_per_round_trip, self.wakeups_per_round_trip);
         format!("{:<8}{times}{exits:>8.2}{wakeups:>10.2}", self.path)
     }

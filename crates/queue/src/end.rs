@@ -1,0 +1,202 @@
+//! One end's two rings and its doorbell. Nothing here waits.
+//!
+//! No wake-up is lost, because of two barriers. An end that is about to sleep stores a new wish and
+//! then looks at the ring; the other publishes to the ring and then looks at the wish. With a barrier
+//! in the middle of each, at least one of them sees what the other stored.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::layout::{Half, LIFE_AT, MESSAGE_WISH_AT, ROOM_WISH_AT};
+use crate::memory::Memory;
+use crate::presence::{self, Presence};
+use crate::ring::{Consumer, Producer};
+use crate::{Error, LinkNews, Platform, Side};
+
+/// Asking about the link may take a system call, so an end that polls does it this seldom.
+const LINK_CHECK_NS: u64 = 1_000_000;
+
+/// What an end waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Want {
+    /// A message.
+    Message,
+    /// Room for the last message that found none.
+    Room,
+    /// One or the other.
+    Either,
+}
+
+impl Want {
+    fn message(self) -> bool {
+        self != Self::Room
+    }
+
+    fn room(self) -> bool {
+        self != Self::Message
+    }
+}
+
+pub(crate) struct End<M: Memory, P: Platform> {
+    pub(crate) memory: M,
+    pub(crate) platform: P,
+    pub(crate) producer: Producer,
+    pub(crate) consumer: Consumer,
+    own: Half,
+    peer: Half,
+    life: u32,
+    presence: Presence,
+    /// No call has reported this departure yet.
+    is_peer_gone: bool,
+    next_link_check: u64,
+    /// The peer's last wishes that got their doorbell.
+    granted_message_wish: u32,
+    granted_room_wish: u32,
+    pub(crate) is_batching: bool,
+    pub(crate) wanted_room: u32,
+    /// Messages since the last wait.
+    pub(crate) sent: u64,
+    pub(crate) received: u64,
+}
+
+impl<M: Memory, P: Platform> End<M, P> {
+    pub(crate) fn open(memory: M, side: Side, mut platform: P) -> Result<Self, Error> {
+        let [own, peer] = Half::both(memory.size(), side)?;
+        own.check(&memory)?;
+        peer.check(&memory)?;
+        own.stamp(&memory);
+        // Of two ends that open at once and disagree, at least one finds out.
+        memory.barrier();
+        peer.check(&memory)?;
+
+        let producer = Producer::resume(&memory, own, peer)?;
+        let consumer = Consumer::resume(&memory, own, peer)?;
+        let [peer_life, granted_message_wish, granted_room_wish] =
+            [LIFE_AT, MESSAGE_WISH_AT, ROOM_WISH_AT]
+                .map(|at| memory.load(peer.control + at, Acquire));
+        let life = presence::opened(memory.load(own.control + LIFE_AT, Relaxed));
+        memory.store(own.control + LIFE_AT, life, Release);
+        platform.ring();
+        Ok(Self {
+            memory,
+            platform,
+            producer,
+            consumer,
+            own,
+            peer,
+            life,
+            presence: Presence::new(peer_life),
+            is_peer_gone: false,
+            next_link_check: 0,
+            granted_message_wish,
+            granted_room_wish,
+            is_batching: false,
+            wanted_room: 0,
+            sent: 0,
+            received: 0,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn commit(&mut self, length: u32) {
+        self.producer.commit(&self.memory, length);
+        self.sent += 1;
+        if !self.is_batching {
+            self.publish();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, length: u32) {
+        self.consumer.release(length);
+        self.received += 1;
+        if !self.is_batching {
+            self.publish();
+        }
+    }
+
+    /// Shows the peer the new messages and the new room, and rings if it sleeps for either.
+    #[inline]
+    pub(crate) fn publish(&mut self) {
+        let has_sent = self.producer.publish(&self.memory);
+        let has_freed = self.consumer.publish(&self.memory);
+        if !has_sent && !has_freed {
+            return;
+        }
+        self.memory.barrier();
+        let grant = |at: u32, granted: &mut u32| {
+            let wish = self.memory.load(self.peer.control + at, Relaxed);
+            core::mem::replace(granted, wish) != wish
+        };
+        let for_message = has_sent && grant(MESSAGE_WISH_AT, &mut self.granted_message_wish);
+        let for_room = has_freed && grant(ROOM_WISH_AT, &mut self.granted_room_wish);
+        if for_message || for_room {
+            self.platform.ring();
+        }
+    }
+
+    /// Whether the call that wants this would return without waiting, perhaps with an error.
+    #[inline]
+    pub(crate) fn is_ready(&mut self, want: Want) -> bool {
+        let is_ready = self.is_peer_gone
+            || want.message() && self.consumer.peek(&self.memory) != Ok(None)
+            || want.room() && self.producer.make_room(&self.memory, self.wanted_room) != Ok(false);
+        if !is_ready {
+            // The peer may be waiting for what a batch or a wrap has kept from it.
+            self.publish();
+        }
+        is_ready
+    }
+
+    /// Asks for one doorbell, and says whether it is safe to sleep until that comes.
+    pub(crate) fn arm(&mut self, want: Want) -> bool {
+        // Before the wish, since it would swallow the wish's doorbell.
+        let news = self.platform.collect();
+        self.look_at_peer(news);
+        if self.is_ready(want) {
+            return false;
+        }
+        for (is_wanted, at) in [(want.message(), MESSAGE_WISH_AT), (want.room(), ROOM_WISH_AT)] {
+            if is_wanted {
+                let at = self.own.control + at;
+                self.memory.store(at, self.memory.load(at, Relaxed).wrapping_add(1), Relaxed);
+            }
+        }
+        self.memory.barrier();
+        !self.is_ready(want)
+    }
+
+    /// For an end that does not sleep.
+    #[inline]
+    pub(crate) fn watch_peer(&mut self, now: u64) {
+        let mut news = LinkNews::Quiet;
+        if now >= self.next_link_check {
+            self.next_link_check = now.saturating_add(LINK_CHECK_NS);
+            news = self.platform.collect();
+        }
+        self.look_at_peer(news);
+    }
+
+    #[inline]
+    fn look_at_peer(&mut self, news: LinkNews) {
+        let life = self.memory.load(self.peer.control + LIFE_AT, Acquire);
+        self.is_peer_gone |= self.presence.has_left(life, news);
+    }
+
+    /// For an end that was ready, and then had neither a message nor room.
+    pub(crate) fn why_ready(&mut self) -> Error {
+        self.publish();
+        match core::mem::take(&mut self.is_peer_gone) {
+            true => Error::PeerGone,
+            false => Error::Corrupt("the other end took back what it had published"),
+        }
+    }
+}
+
+impl<M: Memory, P: Platform> Drop for End<M, P> {
+    fn drop(&mut self) {
+        self.publish();
+        self.memory.store(self.own.control + LIFE_AT, self.life.wrapping_add(1), Release);
+        self.platform.ring();
+    }
+}

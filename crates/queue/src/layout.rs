@@ -1,0 +1,84 @@
+//! Where things are in a queue's memory. docs/queue.md is the contract.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::Error;
+use crate::memory::Memory;
+
+/// The version of the memory layout.
+pub const VERSION: u32 = 1;
+
+const MAGIC: u32 = u32::from_le_bytes(*b"TDMQ");
+
+/// Each side has a control block of this size, which it alone writes.
+const CONTROL: u32 = 256;
+const MAGIC_AT: u32 = 0;
+const VERSION_AT: u32 = 4;
+const RING_SIZE_AT: u32 = 8;
+pub(crate) const LIFE_AT: u32 = 12;
+pub(crate) const MESSAGE_WISH_AT: u32 = 16;
+pub(crate) const ROOM_WISH_AT: u32 = 20;
+/// Apart from the words above, which the peer reads at each message.
+pub(crate) const TAIL_AT: u32 = 128;
+
+const LINE: u32 = 64;
+const LARGEST_RING: u32 = 1 << 30;
+pub(crate) const LEAST: u32 = 2 * (CONTROL + LINE);
+
+/// Which end of the channel. The two ends take different sides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// Side 0 of a mailbox, or the lower of two ivshmem IDs.
+    Zero,
+    /// The other.
+    One,
+}
+
+/// What one side writes, as offsets.
+#[derive(Clone, Copy)]
+pub(crate) struct Half {
+    pub(crate) control: u32,
+    pub(crate) ring: u32,
+    pub(crate) ring_size: u32,
+}
+
+impl Half {
+    /// That of `side`, and the other.
+    pub(crate) fn both(size: usize, side: Side) -> Result<[Self; 2], Error> {
+        let size = u32::try_from(size).unwrap_or(u32::MAX);
+        if size < LEAST {
+            return Err(Error::BadRegion);
+        }
+        let ring_size = ((size / 2 - CONTROL) / LINE * LINE).min(LARGEST_RING);
+        let half = |index: u32| Self {
+            control: index * CONTROL,
+            ring: 2 * CONTROL + index * ring_size,
+            ring_size,
+        };
+        Ok([half(side as u32), half(1 - side as u32)])
+    }
+
+    /// Passes if its side has never opened the queue, or did so with our layout.
+    pub(crate) fn check(&self, memory: &impl Memory) -> Result<(), Error> {
+        let field = |at| memory.load(self.control + at, Acquire);
+        match (field(MAGIC_AT), field(VERSION_AT), field(RING_SIZE_AT)) {
+            (0, ..) => Ok(()),
+            (MAGIC, VERSION, size) if size == self.ring_size => Ok(()),
+            (MAGIC, VERSION, theirs) => Err(Error::SizeDiffers { ours: self.ring_size, theirs }),
+            (MAGIC, version, _) => Err(Error::Version(version)),
+            _ => Err(Error::Corrupt("its memory holds something else")),
+        }
+    }
+
+    pub(crate) fn stamp(&self, memory: &impl Memory) {
+        memory.store(self.control + VERSION_AT, VERSION, Relaxed);
+        memory.store(self.control + RING_SIZE_AT, self.ring_size, Relaxed);
+        memory.store(self.control + MAGIC_AT, MAGIC, Release);
+    }
+
+    /// Zeroes all that is read before it is written.
+    pub(crate) fn wipe(&self, memory: &impl Memory) {
+        let control = (self.control..self.control + CONTROL).step_by(4);
+        control.chain([self.ring]).for_each(|at| memory.store(at, 0, Release));
+    }
+}

@@ -1,0 +1,205 @@
+//! The two ends of one ring. Neither waits or rings.
+//!
+//! The consumer polls the next record's tag, not an index, so a short message and the news of it
+//! travel in one cache line. Each end keeps its own offset, and checks what it reads of the other.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::Error;
+use crate::layout::{Half, TAIL_AT};
+use crate::memory::Memory;
+
+/// A record's tag and four unused bytes; also the records' alignment.
+const HEADER: u32 = 8;
+
+/// Far enough to hide a cache miss.
+const AHEAD: u32 = 256;
+
+const NOTHING: u32 = 0;
+const WRAP: u32 = 1;
+/// With the length in the bits below.
+const MESSAGE: u32 = 1 << 31;
+
+/// As a length: the room that only an empty ring has.
+pub(crate) const ALL: u32 = u32::MAX;
+
+enum Record {
+    Nothing,
+    Wrap,
+    Message(u32),
+}
+
+#[inline]
+fn record_size(length: u32) -> u32 {
+    HEADER + length.next_multiple_of(HEADER)
+}
+
+#[inline]
+fn read_record(memory: &impl Memory, half: &Half, offset: u32) -> Result<Record, Error> {
+    match memory.load(half.ring + offset, Acquire) {
+        NOTHING => Ok(Record::Nothing),
+        WRAP if offset != 0 => Ok(Record::Wrap),
+        tag if tag < MESSAGE => Err(Error::Corrupt("a record has no valid tag")),
+        tag if offset + record_size(tag - MESSAGE) < half.ring_size => {
+            Ok(Record::Message(tag - MESSAGE))
+        }
+        _ => Err(Error::Corrupt("a message reaches past the end of the ring")),
+    }
+}
+
+fn read_tail(memory: &impl Memory, consumer: &Half) -> Result<u32, Error> {
+    let tail = memory.load(consumer.control + TAIL_AT, Acquire);
+    let is_valid = tail < consumer.ring_size && tail.is_multiple_of(HEADER);
+    if is_valid { Ok(tail) } else { Err(Error::Corrupt("a tail is no offset of a record")) }
+}
+
+pub(crate) struct Producer {
+    own: Half,
+    peer: Half,
+    /// Where the next record goes. The tag there is always `NOTHING`.
+    head: u32,
+    /// The consumer's, when we last ran out of room.
+    tail: u32,
+    /// The offset and tag of the first record that is not published. It hides those after it.
+    withheld: Option<(u32, u32)>,
+}
+
+impl Producer {
+    /// Goes on after the records that an earlier producer left.
+    pub(crate) fn resume(memory: &impl Memory, own: Half, peer: Half) -> Result<Self, Error> {
+        let tail = read_tail(memory, &peer)?;
+        let (mut head, mut has_wrapped) = (tail, false);
+        while !has_wrapped || head < tail {
+            match read_record(memory, &own, head)? {
+                Record::Nothing => return Ok(Self { own, peer, head, tail, withheld: None }),
+                Record::Message(length) => head += record_size(length),
+                Record::Wrap if has_wrapped => break,
+                Record::Wrap => (head, has_wrapped) = (0, true),
+            }
+        }
+        Err(Error::Corrupt("the records have no end"))
+    }
+
+    pub(crate) fn largest_message(&self) -> u32 {
+        self.own.ring_size - 2 * HEADER
+    }
+
+    /// Where the next message's bytes go.
+    #[inline]
+    pub(crate) fn payload(&self) -> u32 {
+        self.own.ring + self.head + HEADER
+    }
+
+    /// Whether `length` bytes fit there. It may wrap to make them fit; publish that.
+    #[inline]
+    pub(crate) fn make_room(&mut self, memory: &impl Memory, length: u32) -> Result<bool, Error> {
+        if self.fits(memory, length) {
+            return Ok(true);
+        }
+        let tail = read_tail(memory, &self.peer)?;
+        let (is_past_old, is_before_head) = (self.tail <= tail, tail <= self.head);
+        let is_between = match self.tail <= self.head {
+            true => is_past_old && is_before_head,
+            false => is_past_old || is_before_head,
+        };
+        if !is_between {
+            return Err(Error::Corrupt("the tail went back, or past the last message"));
+        }
+        self.tail = tail;
+        Ok(self.fits(memory, length))
+    }
+
+    #[inline]
+    fn fits(&mut self, memory: &impl Memory, length: u32) -> bool {
+        if length == ALL {
+            return self.tail == self.head;
+        }
+        if self.tail <= self.head {
+            if self.head + record_size(length) < self.own.ring_size {
+                return true;
+            }
+            if self.tail == 0 {
+                return false;
+            }
+            self.append(memory, WRAP, 0);
+        }
+        self.head + record_size(length) < self.tail
+    }
+
+    /// There must be room.
+    #[inline]
+    pub(crate) fn commit(&mut self, memory: &impl Memory, length: u32) {
+        self.append(memory, MESSAGE | length, self.head + record_size(length));
+    }
+
+    #[inline]
+    fn append(&mut self, memory: &impl Memory, tag: u32, next: u32) {
+        // Bytes of an earlier round would pass for a tag.
+        memory.store(self.own.ring + next, NOTHING, Relaxed);
+        match self.withheld {
+            Some(_) => memory.store(self.own.ring + self.head, tag, Relaxed),
+            None => self.withheld = Some((self.head, tag)),
+        }
+        self.head = next;
+        // Or the barrier after each message would wait for its line to leave the peer's cache.
+        if self.tail.wrapping_sub(next) > 2 * AHEAD {
+            memory.prepare_to_write(self.own.ring + next + AHEAD);
+        }
+    }
+
+    /// Shows the consumer what is new, and says whether anything was.
+    #[inline]
+    pub(crate) fn publish(&mut self, memory: &impl Memory) -> bool {
+        let Some((offset, tag)) = self.withheld.take() else { return false };
+        memory.store(self.own.ring + offset, tag, Release);
+        true
+    }
+}
+
+pub(crate) struct Consumer {
+    own: Half,
+    peer: Half,
+    /// The first record that is not released.
+    tail: u32,
+    has_moved: bool,
+}
+
+impl Consumer {
+    /// Goes on with the first message that an earlier consumer did not release.
+    pub(crate) fn resume(memory: &impl Memory, own: Half, peer: Half) -> Result<Self, Error> {
+        Ok(Self { own, peer, tail: read_tail(memory, &own)?, has_moved: false })
+    }
+
+    /// The next message's length. It may pass a wrap; publish that.
+    #[inline]
+    pub(crate) fn peek(&mut self, memory: &impl Memory) -> Result<Option<u32>, Error> {
+        loop {
+            match read_record(memory, &self.peer, self.tail)? {
+                Record::Nothing => return Ok(None),
+                Record::Message(length) => return Ok(Some(length)),
+                Record::Wrap => (self.tail, self.has_moved) = (0, true),
+            }
+        }
+    }
+
+    /// Where that message's bytes are.
+    #[inline]
+    pub(crate) fn payload(&self) -> u32 {
+        self.peer.ring + self.tail + HEADER
+    }
+
+    /// `length` is what `peek` gave, whatever the tag says by now.
+    #[inline]
+    pub(crate) fn release(&mut self, length: u32) {
+        (self.tail, self.has_moved) = (self.tail + record_size(length), true);
+    }
+
+    /// Gives the producer the room that is new, and says whether any was.
+    #[inline]
+    pub(crate) fn publish(&mut self, memory: &impl Memory) -> bool {
+        if self.has_moved {
+            memory.store(self.own.control + TAIL_AT, self.tail, Release);
+        }
+        core::mem::take(&mut self.has_moved)
+    }
+}

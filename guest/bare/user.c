@@ -1,0 +1,71 @@
+#include "user.h"
+
+#include "bare.h"
+
+#define USER_CODE (0x18 | 3)
+#define USER_DATA (0x20 | 3)
+#define TASK_STATE 0x28
+#define PROTECTION_FAULT 13
+#define TIMER_VECTOR 0x3f
+#define FLAGS_INTERRUPTS 0x200
+
+static struct __attribute__((packed)) {
+	uint32_t unused;
+	uint64_t kernel_stack;
+	uint8_t more[90];
+	uint16_t forbidden_ports_at;
+	/* None is. A software KVM ignores the flags' I/O privilege level. */
+	uint8_t forbidden_ports[65536 / 8 + 1];
+} task_state;
+
+static uint64_t gdt[] = { 0, 0x00af9b000000ffff, 0x00cf93000000ffff, 0x00affb000000ffff, 0x00cff3000000ffff, 0, 0 };
+static uint8_t kernel_stack[4096] __attribute__((aligned(16))), user_stack[65536] __attribute__((aligned(16)));
+static void (*user_main)(void);
+
+/*
+ * For user_sleep: writes the deadline in rdi to the timer, halts, and returns behind the `hlt`.
+ * Any other fault becomes a triple fault.
+ */
+void on_protection_fault(struct interrupt_frame *);
+__asm__("on_protection_fault:\n"
+	"mov %rax, (%rsp); mov 8(%rsp), %rax; cmpb $0xf4, (%rax); jne 2f\n"
+	"test %rdi, %rdi; jz 1f\n"
+	"push %rcx; push %rdx; mov $0x6e0, %ecx; mov %edi, %eax; mov %rdi, %rdx; shr $32, %rdx\n"
+	"wrmsr; pop %rdx; pop %rcx\n"
+	"1: sti; hlt; cli; pop %rax; incq (%rsp); iretq\n"
+	"2: push $0; push $0; lidt (%rsp); ud2");
+
+static INTERRUPT void on_timer(struct interrupt_frame *frame)
+{
+	end_of_interrupt();
+}
+
+static void start(void)
+{
+	user_main();
+	power_off();
+}
+
+void run_in_user_mode(void (*main)(void), bool takes_interrupts)
+{
+	const uint32_t x2apic_timer = 0x832, tsc_deadline_mode = 2 << 17;
+	const uint64_t base = (uintptr_t)&task_state, available = 0x89;
+	struct __attribute__((packed)) {
+		uint16_t limit;
+		void *base;
+	} table = { sizeof(gdt) - 1, gdt };
+
+	user_main = main;
+	task_state.kernel_stack = (uintptr_t)kernel_stack + sizeof(kernel_stack);
+	task_state.forbidden_ports_at = offsetof(typeof(task_state), forbidden_ports);
+	gdt[TASK_STATE / 8] = (sizeof(task_state) - 1) | (base & 0xffffff) << 16 | available << 40 | (base >> 24) << 56;
+	set_handler(PROTECTION_FAULT, on_protection_fault);
+	set_handler(TIMER_VECTOR, on_timer);
+	write_msr(x2apic_timer, tsc_deadline_mode | TIMER_VECTOR);
+	__asm__ volatile("lgdt %0; ltr %w1; push %2; push %3; push %4; push %5; push %6; iretq"
+			 :
+			 : "m"(table), "r"(TASK_STATE), "i"(USER_DATA), "r"(user_stack + sizeof(user_stack) - 8),
+			   "r"(takes_interrupts ? FLAGS_INTERRUPTS : 0ul), "i"(USER_CODE), "r"(start)
+			 : "memory");
+	__builtin_unreachable();
+}

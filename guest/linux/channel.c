@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: GPL-2.0
+/* A channel's doorbell and interrupts, for kernel clients and for programs alike. */
+
+#include <linux/interrupt.h>
+
+#include "device.h"
+
+static u32 acknowledge(struct tandem_channel *ch)
+{
+	if (!(ch->flags & TANDEM_MBOX_DOORBELL))
+		return readl(ch->mbox->regs + TANDEM_DATA(ch->index));
+	writel(1, ch->mbox->doorbells + TANDEM_DOORBELL_ACK(ch->index));
+	return 1;
+}
+
+static void receive_data(struct tandem_channel *ch)
+{
+	struct tandem_mbox *mbox = ch->mbox;
+	u32 word = 1;
+
+	guard(spinlock_irqsave)(&ch->lock);
+	/* The framework would call a client that is not there. */
+	if (!ch->bound) {
+		ch->missed = true;
+		return;
+	}
+	ch->missed = false;
+	/* With one vector, only an acknowledgement clears the status bit. */
+	if (!mbox->is_ivshmem && (!ch->is_quiet || mbox->vectors == 1))
+		word = acknowledge(ch);
+	if (ch->user)
+		tandem_user_data(ch);
+	else
+		mbox_chan_received_data(&mbox->chans[ch->index], &word);
+}
+
+/* Ends the message in flight, if any: an unexpected TX_DONE means nothing. */
+void tandem_channel_finish_send(struct tandem_channel *ch, int result)
+{
+	guard(spinlock_irqsave)(&ch->lock);
+	if (ch->user && !result)
+		tandem_user_tx_done(ch);
+	else if (ch->bound && atomic_xchg(&ch->in_flight, 0))
+		mbox_chan_txdone(&ch->mbox->chans[ch->index], result);
+}
+
+static void check_link(struct tandem_mbox *mbox)
+{
+	u32 old = mbox->link, new = readl(mbox->regs + TANDEM_LINK);
+	u16 arrivals = TANDEM_LINK_COUNT(new) - TANDEM_LINK_COUNT(old);
+	int i;
+
+	if (new == old)
+		return;
+	WRITE_ONCE(mbox->link, new);
+	/* Changes merge, so count. What was sent to nobody waits for a newcomer. */
+	if (TANDEM_LINK_ATTACHED(old) + arrivals > TANDEM_LINK_ATTACHED(new)) {
+		dev_info(&mbox->pdev->dev, "the peer left\n");
+		for (i = 0; i < TANDEM_CHANNELS; i++)
+			tandem_channel_finish_send(&mbox->channels[i], -ECONNRESET);
+		atomic_notifier_call_chain(&mbox->notifiers, TANDEM_MBOX_PEER_LOST, NULL);
+	}
+	if (TANDEM_LINK_ATTACHED(new)) {
+		dev_info(&mbox->pdev->dev, "a peer attached\n");
+		atomic_notifier_call_chain(&mbox->notifiers, TANDEM_MBOX_PEER_ATTACHED, NULL);
+	}
+}
+
+static irqreturn_t data_irq(int irq, void *ch)
+{
+	receive_data(ch);
+	return IRQ_HANDLED;
+}
+
+static irqreturn_t tx_done_irq(int irq, void *ch)
+{
+	tandem_channel_finish_send(ch, 0);
+	return IRQ_HANDLED;
+}
+
+static irqreturn_t link_irq(int irq, void *mbox)
+{
+	check_link(mbox);
+	return IRQ_HANDLED;
+}
+
+/* With one vector, the status registers say what happened. */
+static irqreturn_t shared_irq(int irq, void *data)
+{
+	struct tandem_mbox *mbox = data;
+	unsigned long waiting;
+	unsigned int i;
+
+	guard(spinlock_irqsave)(&mbox->status_lock);
+	check_link(mbox);
+	waiting = readl(mbox->regs + TANDEM_TXDONE);
+	for_each_set_bit(i, &waiting, TANDEM_CHANNELS)
+		tandem_channel_finish_send(&mbox->channels[i], 0);
+	waiting = readl(mbox->regs + TANDEM_ISTATUS);
+	for_each_set_bit(i, &waiting, TANDEM_CHANNELS)
+		receive_data(&mbox->channels[i]);
+	return IRQ_HANDLED;
+}
+
+static int request_vector(struct tandem_mbox *mbox, unsigned int vector, irq_handler_t handler,
+			  void *data, const char *event, int channel)
+{
+	struct device *dev = &mbox->pdev->dev;
+	const char *name = channel < 0 ?
+		devm_kasprintf(dev, GFP_KERNEL, "tandem-%s", event) :
+		devm_kasprintf(dev, GFP_KERNEL, "tandem-%s%d", event, channel);
+
+	if (!name)
+		return -ENOMEM;
+	return devm_request_irq(dev, pci_irq_vector(mbox->pdev, vector), handler, 0, name, data);
+}
+
+int tandem_request_vectors(struct tandem_mbox *mbox)
+{
+	int i, err;
+
+	err = pci_alloc_irq_vectors(mbox->pdev, mbox->vectors, mbox->vectors, PCI_IRQ_MSIX);
+	if (err < 0)
+		return err;
+	if (mbox->is_ivshmem) {
+		for (i = 0, err = 0; i < mbox->vectors && !err; i++)
+			err = request_vector(mbox, i, data_irq, &mbox->channels[i], "data", i);
+		return err;
+	}
+	if (mbox->vectors == 1)
+		return request_vector(mbox, 0, shared_irq, mbox, "events", -1);
+	for (i = 0; i < TANDEM_CHANNELS; i++) {
+		struct tandem_channel *ch = &mbox->channels[i];
+
+		err = request_vector(mbox, TANDEM_VECTOR_DATA(i), data_irq, ch, "data", i) ?:
+		      request_vector(mbox, TANDEM_VECTOR_TX_DONE(i), tx_done_irq, ch, "txdone", i);
+		if (err)
+			return err;
+	}
+	return request_vector(mbox, TANDEM_VECTOR_LINK, link_irq, mbox, "link", -1);
+}
+
+/* Call with tandem_lock held. */
+int tandem_channel_claim(struct tandem_mbox *mbox, unsigned int channel, unsigned int flags)
+{
+	if (channel >= mbox->controller.num_chans || (mbox->is_ivshmem && !flags))
+		return -EINVAL;
+	if (mbox->channels[channel].claimed)
+		return -EBUSY;
+	mbox->channels[channel].claimed = true;
+	mbox->channels[channel].flags = flags;
+	mbox->channels[channel].is_quiet = false;
+	return 0;
+}
+
+/* The mailbox holds the events of a channel without a client; for ivshmem, `missed` does. */
+static void set_bound(struct tandem_channel *ch, bool bound)
+{
+	struct tandem_mbox *mbox = ch->mbox;
+
+	scoped_guard(spinlock_irqsave, &ch->lock)
+		ch->bound = bound;
+	if (mbox->is_ivshmem) {
+		irq_work_sync(&ch->rung);
+		return;
+	}
+	guard(mutex)(&mbox->ien_lock);
+	mbox->ien = bound ? mbox->ien | BIT(ch->index) : mbox->ien & ~BIT(ch->index);
+	writel(mbox->ien, mbox->regs + TANDEM_IEN);
+}
+
+/* What was held arrives during this call, or just after it. */
+void tandem_channel_start(struct tandem_channel *ch)
+{
+	atomic_set(&ch->in_flight, 0);
+	set_bound(ch, true);
+	if (!ch->mbox->is_ivshmem && ch->mbox->vectors == 1)
+		shared_irq(0, ch->mbox);
+	else if (READ_ONCE(ch->missed))
+		receive_data(ch);
+}
+
+void tandem_channel_stop(struct tandem_channel *ch)
+{
+	set_bound(ch, false);
+}
+
+void tandem_channel_ring(struct tandem_channel *ch)
+{
+	struct tandem_mbox *mbox = ch->mbox;
+
+	if (mbox->is_ivshmem)
+		writel(IVSHMEM_RING((u32)READ_ONCE(mbox->peer), ch->index), mbox->regs + IVSHMEM_DOORBELL);
+	else
+		writel(1, mbox->doorbells + TANDEM_DOORBELL_DATA(ch->index));
+}

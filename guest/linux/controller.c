@@ -1,0 +1,117 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The device as a controller of Linux's mailbox framework, and the calls for its clients. */
+
+#include <linux/module.h>
+
+#include "device.h"
+
+static struct tandem_channel *to_channel(struct mbox_chan *chan)
+{
+	return chan->con_priv;
+}
+
+static void finish_ring(struct irq_work *work)
+{
+	tandem_channel_finish_send(container_of(work, struct tandem_channel, rung), 0);
+}
+
+static int send_data(struct mbox_chan *chan, void *message)
+{
+	struct tandem_channel *ch = to_channel(chan);
+
+	atomic_set(&ch->in_flight, 1);
+	if (ch->flags & TANDEM_MBOX_DOORBELL)
+		tandem_channel_ring(ch);
+	else
+		writel(message ? *(u32 *)message : 1, ch->mbox->regs + TANDEM_DATA(ch->index));
+	/* Nothing acknowledges an ivshmem doorbell. */
+	if (ch->mbox->is_ivshmem)
+		irq_work_queue(&ch->rung);
+	return 0;
+}
+
+static int startup(struct mbox_chan *chan)
+{
+	tandem_channel_start(to_channel(chan));
+	return 0;
+}
+
+static void shutdown(struct mbox_chan *chan)
+{
+	tandem_channel_stop(to_channel(chan));
+}
+
+int tandem_controller_register(struct tandem_mbox *mbox)
+{
+	static const struct mbox_chan_ops ops = {
+		.send_data = send_data,
+		.startup = startup,
+		.shutdown = shutdown,
+	};
+	int i;
+
+	for (i = 0; i < ARRAY_SIZE(mbox->channels); i++) {
+		init_irq_work(&mbox->channels[i].rung, finish_ring);
+		mbox->chans[i].con_priv = &mbox->channels[i];
+	}
+	mbox->controller.dev = &mbox->pdev->dev;
+	mbox->controller.ops = &ops;
+	mbox->controller.chans = mbox->chans;
+	mbox->controller.txdone_irq = true;
+	return mbox_controller_register(&mbox->controller);
+}
+
+struct mbox_chan *tandem_mbox_get_channel(unsigned int link, unsigned int channel,
+					  unsigned int flags)
+{
+	struct tandem_mbox *mbox;
+	int err;
+
+	if (flags & ~TANDEM_MBOX_DOORBELL)
+		return ERR_PTR(-EINVAL);
+	guard(mutex)(&tandem_lock);
+	mbox = tandem_find(link);
+	if (!mbox)
+		return ERR_PTR(-ENODEV);
+	err = tandem_channel_claim(mbox, channel, flags);
+	if (err)
+		return ERR_PTR(err);
+	kref_get(&mbox->ref);
+	return &mbox->chans[channel];
+}
+EXPORT_SYMBOL_GPL(tandem_mbox_get_channel);
+
+void tandem_mbox_put_channel(struct mbox_chan *chan)
+{
+	struct tandem_channel *ch = to_channel(chan);
+
+	guard(mutex)(&tandem_lock);
+	mbox_free_channel(chan);
+	ch->claimed = false;
+	tandem_put(ch->mbox);
+}
+EXPORT_SYMBOL_GPL(tandem_mbox_put_channel);
+
+struct device *tandem_mbox_device(struct mbox_chan *chan)
+{
+	return &to_channel(chan)->mbox->pdev->dev;
+}
+EXPORT_SYMBOL_GPL(tandem_mbox_device);
+
+bool tandem_mbox_peer_attached(struct mbox_chan *chan)
+{
+	return TANDEM_LINK_ATTACHED(READ_ONCE(to_channel(chan)->mbox->link));
+}
+EXPORT_SYMBOL_GPL(tandem_mbox_peer_attached);
+
+int tandem_mbox_register_notifier(struct mbox_chan *chan, struct notifier_block *nb)
+{
+	return atomic_notifier_chain_register(&to_channel(chan)->mbox->notifiers, nb);
+}
+EXPORT_SYMBOL_GPL(tandem_mbox_register_notifier);
+
+int tandem_mbox_unregister_notifier(struct mbox_chan *chan, struct notifier_block *nb)
+{
+	return atomic_notifier_chain_unregister(&to_channel(chan)->mbox->notifiers, nb);
+}
+EXPORT_SYMBOL_GPL(tandem_mbox_unregister_notifier);

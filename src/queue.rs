@@ -1,0 +1,170 @@
+//! Messages of any length through a link's shared memory, with the test itself as one end.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tandem::{HostPeer, Link};
+//!
+//! let (link, timeout) = (Link::local(), Duration::from_secs(1));
+//! let (one, other) = (HostPeer::join(&link)?, HostPeer::join(&link)?);
+//! one.queue(1)?.send(b"hello", timeout)?;
+//! assert_eq!(other.queue(1)?.receive(&mut [0; 64], timeout)?, b"hello");
+//! # Ok::<(), tandem::Error>(())
+//! ```
+//!
+//! These are the types of the crate `tandem-queue`, which guests written in Rust use directly.
+
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tandem_link::{CHANNELS, SharedMemory, Signal};
+pub use tandem_queue::{Error, Message, Policy, Poller, Slot};
+use tandem_queue::{LinkNews, Platform, Region, Side};
+
+use crate::{ErrorKind, Event};
+
+/// One end of a channel, from [`HostPeer::queue`](crate::HostPeer::queue) or
+/// [`IvshmemPeer::queue`](crate::IvshmemPeer::queue).
+pub type Queue<'a> = tandem_queue::Queue<Doorbells<'a>>;
+
+/// Which channels have a queue, and what wakes each when the link changes.
+#[derive(Default)]
+pub(crate) struct OpenQueues(Mutex<[Option<Arc<Signal>>; CHANNELS]>);
+
+impl OpenQueues {
+    pub(crate) fn wake(&self) {
+        self.0.lock().iter().flatten().for_each(|signal| signal.raise());
+    }
+}
+
+/// The other end of a channel, as it is at one moment.
+pub(crate) struct Remote {
+    /// Another one for each peer, which is how a queue knows that one has left.
+    pub(crate) doorbell: Option<Arc<Signal>>,
+    pub(crate) is_attached: bool,
+}
+
+/// What a mailbox's peer and an ivshmem peer each give a queue.
+pub(crate) struct Wiring<'a> {
+    pub(crate) memory: &'a SharedMemory,
+    pub(crate) side: Side,
+    pub(crate) open: &'a OpenQueues,
+    pub(crate) incoming: Arc<Signal>,
+    pub(crate) remote: Box<dyn Fn() -> Remote + Send + Sync + 'a>,
+}
+
+impl<'a> Wiring<'a> {
+    pub(crate) fn open(self, channel: usize) -> Result<Queue<'a>, crate::Error> {
+        let (region, side) = (region(self.memory, channel)?, self.side);
+        let link_changed = Arc::new(Signal::new().map_err(crate::Error::no_eventfd)?);
+        match &mut self.open.0.lock()[channel] {
+            Some(_) => return Err(in_use(channel)),
+            free => *free = Some(link_changed.clone()),
+        }
+        let known = (self.remote)().doorbell;
+        let doorbells = Doorbells { wiring: self, channel, link_changed, known, rung: 0 };
+        Ok(Queue::open(region, side, doorbells)?)
+    }
+}
+
+pub(crate) fn wipe(
+    memory: &SharedMemory,
+    open: &OpenQueues,
+    channel: usize,
+) -> Result<(), crate::Error> {
+    let region = region(memory, channel)?;
+    open.0.lock()[channel].is_none().then(|| region.wipe()).ok_or_else(|| in_use(channel))
+}
+
+fn in_use(channel: usize) -> crate::Error {
+    crate::Error::new(ErrorKind::Config, format!("the queue of channel {channel} is open"))
+}
+
+/// The caller keeps `memory` borrowed for as long as the region lives.
+fn region(memory: &SharedMemory, channel: usize) -> Result<Region, crate::Error> {
+    Event::Data(channel).checked()?;
+    if !memory.is_sealed() {
+        let why = "a queue needs memory that no peer can shrink, such as `tandem broker` gives";
+        return Err(crate::Error::new(ErrorKind::Link, why));
+    }
+    let bytes = memory.bytes();
+    // SAFETY: the mapping lives as long as `memory` and cannot shrink, and it is only ever reached
+    // through pointers.
+    let whole = unsafe { Region::new(bytes.ptr_guard_mut().as_ptr(), bytes.len()) };
+    whole.and_then(|whole| whole.channel(channel)).map_err(|_| {
+        crate::Error::new(ErrorKind::Config, "queues need a shared memory of 8 KiB or more")
+    })
+}
+
+/// How a [`Queue`] on the host rings and sleeps.
+pub struct Doorbells<'a> {
+    wiring: Wiring<'a>,
+    channel: usize,
+    link_changed: Arc<Signal>,
+    /// The peer's doorbell at the last look.
+    known: Option<Arc<Signal>>,
+    rung: u64,
+}
+
+impl Doorbells<'_> {
+    /// How many this end has rung. The open rings one.
+    pub fn rung(&self) -> u64 {
+        self.rung
+    }
+}
+
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+impl Platform for Doorbells<'_> {
+    fn now() -> u64 {
+        u64::try_from(EPOCH.elapsed().as_nanos()).unwrap_or(u64::MAX)
+    }
+
+    fn ring(&mut self) {
+        self.rung += 1;
+        (self.wiring.remote)().doorbell.inspect(|doorbell| doorbell.raise());
+    }
+
+    fn collect(&mut self) -> LinkNews {
+        self.wiring.incoming.take();
+        if !self.link_changed.take() {
+            return LinkNews::Quiet;
+        }
+        let Remote { doorbell, is_attached } = (self.wiring.remote)();
+        let before = std::mem::replace(&mut self.known, doorbell);
+        let is_same =
+            |old: Arc<Signal>| self.known.as_ref().is_some_and(|it| Arc::ptr_eq(it, &old));
+        match (before.is_none_or(is_same), is_attached) {
+            (true, _) => LinkNews::Quiet,
+            (false, true) => LinkNews::Replaced,
+            (false, false) => LinkNews::Lost,
+        }
+    }
+
+    fn sleep<'a>(channels: impl Iterator<Item = &'a Self>, deadline: u64)
+    where
+        Self: 'a,
+    {
+        let deadline = (deadline != u64::MAX).then(|| *EPOCH + Duration::from_nanos(deadline));
+        let signals = channels.flat_map(|it| [&*it.wiring.incoming, &it.link_changed]);
+        Signal::wait_for_any(signals, deadline);
+    }
+}
+
+impl Drop for Doorbells<'_> {
+    fn drop(&mut self) {
+        self.wiring.open.0.lock()[self.channel] = None;
+    }
+}
+
+impl From<Error> for crate::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error {
+            Error::TimedOut => ErrorKind::TimedOut,
+            Error::PeerGone => ErrorKind::PeerGone,
+            Error::BadRegion | Error::TooLarge { .. } => ErrorKind::Config,
+            _ => ErrorKind::Corrupt,
+        };
+        Self::new(kind, error)
+    }
+}

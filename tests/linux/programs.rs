@@ -1,0 +1,144 @@
+//! Ordinary programs on a link: the character device, the queue and `tq`.
+
+use std::time::Duration;
+
+use tandem::queue::Error;
+use tandem::{Broker, Builder, Event, HostPeer, Ivshmem, IvshmemPeer, Link, Mode, Pair, Share, Vm};
+
+use crate::shell::{built, prepared};
+use crate::support::process::tandem;
+use crate::support::{MODES, PATIENCE, Scratch, assert_has};
+
+/// It starts in the folder of the tests' programs.
+fn guest() -> Builder {
+    Vm::builder(built("bzImage"))
+        .cmdline("quiet")
+        .share(Share::new(prepared("PROGRAMS")).read_only())
+}
+
+#[track_caller]
+fn run(vm: &Vm, command: &str) -> String {
+    let output = vm.run(command, 3 * PATIENCE).unwrap();
+    assert!(output.status.success(), "{command}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn run_both(pair: &Pair, a: &str, b: &str) -> [String; 2] {
+    std::thread::scope(|scope| {
+        let b = scope.spawn(|| run(&pair.b, b));
+        [run(&pair.a, a), b.join().unwrap()]
+    })
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn cat_moves_100_mib_and_the_other_commands_work() {
+    let pair = Pair::builder(guest(), guest()).modes(Mode::Both, Mode::Receive).start().unwrap();
+    // No two blocks are alike, and it is quicker than /dev/urandom.
+    let data = "head -c 1048573 /dev/urandom >/tmp/block; mkfifo /tmp/copy; md5sum </tmp/copy & \
+        for i in $(seq 101); do echo $i; cat /tmp/block; done | head -c 104857600";
+    let [sent, received] = run_both(
+        &pair,
+        &format!("{data} | tee /tmp/copy | tq cat; wait"),
+        "mkfifo /tmp/copy; wc -c </tmp/copy >/tmp/size & tq cat -l | tee /tmp/copy | md5sum; wait",
+    );
+    assert_eq!((sent.len(), &sent), (36, &received));
+    assert_eq!(run(&pair.b, "cat /tmp/size"), "104857600\n");
+
+    let [pinged, _] = run_both(&pair, "tq -c 7 -n 50 -s 3000 ping", "tq -c 7 -e echo");
+    assert_has(&pinged, "50 round trips of 3000 bytes: p50 ");
+    let [timed, counted] = run_both(&pair, "tq -n 20000 throughput", "tq -p interrupts sink");
+    assert_has(&timed, "20000 messages of 64 bytes: ");
+    assert_eq!(counted, "20000 messages, in order\n");
+
+    let refused = "for options in '-c 0' '-c 8' '-p x' '-d /none' '-t 0'; do \
+        tq $options sink 2>&1; echo $?; done";
+    let expected = "tq: /dev/tandem0, channel 0: Device or resource busy\n1\n\
+        tq: -c takes 0 to 7, not \"8\"\n2\n\
+        tq: -p takes adaptive, interrupts or polling, not \"x\"\n2\n\
+        tq: /none, channel 1: No such file or directory\n1\n\
+        tq: /dev/tandem0, channel 1: the queue's timeout passed\n124\n";
+    assert_eq!(run(&pair.a, refused), expected);
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn the_epoll_example_receives_in_each_mode() {
+    for [a, b] in [[Mode::Simple, Mode::Receive], [Mode::Both, Mode::Simple]] {
+        let pair = Pair::builder(guest(), guest()).modes(a, b).start().unwrap();
+        // The pauses let the receiver go back to sleep.
+        let lines = "for i in 1 2 3 4 5; do echo line $i; usleep 50000; done | tq cat";
+        let expected = "line 1\nline 2\nline 3\nline 4\nline 5\n";
+        assert_eq!(run_both(&pair, lines, "./epoll")[1], expected, "{b}");
+        assert_eq!(run_both(&pair, "./epoll", lines)[0], expected, "{a}");
+    }
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn the_device_maps_rings_and_tells_of_events_in_each_mode() {
+    for mode in MODES {
+        let link = Link::local();
+        let peer = HostPeer::join(&link).unwrap();
+        let vm = guest().link(link.mode(mode)).start().unwrap();
+        let answer = move || {
+            for round in 1..=50u32 {
+                peer.write_memory((2 << 20) - 4, &round.to_le_bytes()).unwrap();
+                peer.signal(Event::Data(2)).unwrap();
+                peer.wait(Event::TxDone(2), PATIENCE).unwrap();
+                peer.wait(Event::Data(2), PATIENCE).unwrap();
+                let mut word = [0; 4];
+                peer.read_memory(0, &mut word).unwrap();
+                assert_eq!(word, round.to_le_bytes());
+            }
+            peer.signal(Event::TxDone(2)).unwrap();
+            peer.wait(Event::Data(2), PATIENCE).unwrap();
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(answer);
+            let expected = format!("8 channels, side 1, mode {}, 2097152 bytes\n", mode as u8);
+            assert_eq!(run(&vm, "./chardev"), expected);
+        });
+        let through_vmm = vm.stats().mailboxes[0].signals_sent_by_vmm;
+        assert_eq!(through_vmm, if mode == Mode::Both { 0 } else { 101 });
+    }
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn a_killed_program_frees_its_channel_and_each_end_hears_of_the_others_death() {
+    let scratch = Scratch::new();
+    let _broker = Broker::builder(scratch.path("socket")).vectors(2).start().unwrap();
+    let (link, server) = (Link::local(), Ivshmem::socket(scratch.path("socket")).vectors(2));
+    let (peer, ivshmem) = (HostPeer::join(&link).unwrap(), IvshmemPeer::join(&server).unwrap());
+    let vm = guest().link(link).ivshmem(server).start().unwrap();
+    let echoes = |queue: &mut tandem::queue::Queue| {
+        queue.send(b"hello", Duration::ZERO).unwrap();
+        assert_eq!(queue.receive(&mut [0; 8], PATIENCE).unwrap(), b"hello");
+        queue.drain(PATIENCE).unwrap();
+    };
+    for (device, queue) in [peer.queue(1), ivshmem.queue(1, 1)].into_iter().enumerate() {
+        let mut queue = queue.unwrap();
+        for _ in 0..2 {
+            run(&vm, &format!("tq -d /dev/tandem{device} echo &"));
+            echoes(&mut queue);
+            run(&vm, "killall -9 tq");
+            assert_eq!(queue.peek(PATIENCE).err(), Some(Error::PeerGone));
+        }
+    }
+
+    let mut queue = peer.queue(1).unwrap();
+    run(&vm, "tq echo 2>/dev/console &");
+    echoes(&mut queue);
+    std::mem::forget(queue);
+    drop(peer);
+    vm.wait_for("tq: /dev/tandem0, channel 1: the queue's other end has gone", PATIENCE).unwrap();
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn pingpong_measures_the_queue_between_programs() {
+    let kernel = built("bzImage");
+    let arguments = ["pingpong", "--kernel", &kernel, "--mode", "queue", "--iterations", "100"];
+    assert_has(&tandem(&arguments).assert_status(0).text(), "\nqueue ");
+}

@@ -1,0 +1,10 @@
+//! The queue's two implementations against each other and against a model, and its host end.
+
+mod c_end;
+mod ends;
+mod host;
+mod model;
+mod stress;
+
+/// It only turns a hang into a failure.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);

@@ -15,6 +15,7 @@
 //! | exchange messages with a program in it | [`queue`] |
 //! | link across processes | [`Link::socket`] |
 //! | link many guests, or QEMU | [`Ivshmem`], [`Broker`], [`IvshmemPeer`] |
+//! | make it quicker | [`Builder::low_latency`], [`Builder::pin`], [`Vm::tuning`] |
 //! | see what happened | [`Outcome`], [`Vm::stats`], [`Vm::mailboxes`], [`Trace`] |
 //!
 //! Every wait takes a timeout; `Duration::MAX` is none. The library never exits the process,
@@ -42,6 +43,7 @@ pub mod queue;
 mod share;
 mod stop;
 mod trace;
+mod tuning;
 mod vm;
 
 use std::time::{Duration, Instant};
@@ -50,7 +52,7 @@ pub use builder::Builder;
 pub use console::Console;
 pub use error::{Error, ErrorKind};
 pub use event::{CHANNELS, Event};
-pub use host::{Capability, Host, Virtualization};
+pub use host::{Capability, Host, Setting, Virtualization};
 pub use ivshmem::{Broker, BrokerBuilder, Ivshmem, IvshmemActivity, IvshmemPeer};
 pub use link::{Link, Side};
 pub use outcome::Outcome;
@@ -62,7 +64,7 @@ pub use tandem_devices::ivshmem::IvshmemStats;
 pub use tandem_devices::mailbox::{
     MailboxRegisters, MailboxState, MailboxStats, Mode, VectorState,
 };
-pub use tandem_machine::Stats;
+pub use tandem_machine::{MemoryStats, PageFaults, Stats, Tuning};
 pub use trace::Trace;
 pub use vm::{State, Vm};
 

@@ -2,14 +2,25 @@
 /* A channel's doorbell and interrupts, for kernel clients and for programs alike. */
 
 #include <linux/interrupt.h>
+#include <linux/module.h>
 
 #include "device.h"
+
+/* KVM need not decode the instruction behind a port's exit. */
+static bool port_doorbells = true;
+module_param(port_doorbells, bool, 0644);
+MODULE_PARM_DESC(port_doorbells, "ring through ports, not through memory (default Y)");
+
+static void write_doorbell(struct tandem_mbox *mbox, unsigned int offset)
+{
+	iowrite32(1, ((READ_ONCE(port_doorbells) ? mbox->port_doorbells : NULL) ?: mbox->doorbells) + offset);
+}
 
 static u32 acknowledge(struct tandem_channel *ch)
 {
 	if (!(ch->flags & TANDEM_MBOX_DOORBELL))
 		return readl(ch->mbox->regs + TANDEM_DATA(ch->index));
-	writel(1, ch->mbox->doorbells + TANDEM_DOORBELL_ACK(ch->index));
+	write_doorbell(ch->mbox, TANDEM_DOORBELL_ACK(ch->index));
 	return 1;
 }
 
@@ -192,5 +203,5 @@ void tandem_channel_ring(struct tandem_channel *ch)
 	if (mbox->is_ivshmem)
 		writel(IVSHMEM_RING((u32)READ_ONCE(mbox->peer), ch->index), mbox->regs + IVSHMEM_DOORBELL);
 	else
-		writel(1, mbox->doorbells + TANDEM_DOORBELL_DATA(ch->index));
+		write_doorbell(mbox, TANDEM_DOORBELL_DATA(ch->index));
 }

@@ -42,6 +42,8 @@ struct tandem_mbox {
 	struct pci_dev *pdev;
 	void __iomem *regs;
 	void __iomem *doorbells;
+	/* The same as ports; NULL if they have no address. */
+	void __iomem *port_doorbells;
 	unsigned int vectors;
 	bool is_ivshmem;
 	/* The ivshmem peer that sends go to. */

@@ -84,6 +84,7 @@ static int set_up_mailbox(struct tandem_mbox *mbox)
 	mbox->doorbells = pcim_iomap(mbox->pdev, TANDEM_BAR_DOORBELLS, 0);
 	if (!mbox->doorbells)
 		return -ENOMEM;
+	mbox->port_doorbells = pcim_iomap(mbox->pdev, TANDEM_BAR_PORT_DOORBELLS, 0);
 	mbox->vectors = TANDEM_CFG_MODE(cfg) == TANDEM_MODE_SIMPLE ? 1 : TANDEM_VECTORS;
 	mbox->controller.num_chans = TANDEM_CHANNELS;
 	mbox->ien = TANDEM_IEN_LINK;

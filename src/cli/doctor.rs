@@ -1,8 +1,8 @@
-//! `tandem doctor`: what this host can run. It changes nothing.
+//! `tandem doctor`: what this host can run, and what bears on its speed. It changes nothing.
 
 use std::io::{self, Write};
 
-use tandem::{Host, Virtualization};
+use tandem::{Host, Setting, Virtualization};
 
 use crate::status::{self, CommandResult};
 
@@ -42,6 +42,11 @@ fn report(host: Result<Host, String>) -> (String, u8) {
             true => format!("  ok       {}\n", capability.name),
             false => format!("  missing  {}: {}\n", capability.name, capability.remedy),
         };
+    }
+    text += "Latency and memory:\n";
+    for Setting { name, value, advice, .. } in &host.settings {
+        text += &format!("  {name:<19}{value}\n");
+        text.extend(advice.map(|advice| format!("  {:<19}({advice})\n", "")));
     }
     let works = host.capabilities.iter().all(|it| it.present || !it.required);
     (text, if works { status::SUCCESS } else { status::FAILED })

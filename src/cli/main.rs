@@ -15,6 +15,7 @@ mod status;
 mod stdio;
 mod supervision;
 mod terminal;
+mod tuning;
 mod values;
 
 use std::io::Write;
@@ -80,7 +81,7 @@ enum Command {
     /// Inspect or poke a guest that runs with --control
     #[command(after_help = CTL_EXAMPLES)]
     Ctl(ctl::Options),
-    /// Say what this host can run
+    /// Say what this host can run, and how to make it faster
     Doctor,
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },

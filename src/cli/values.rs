@@ -39,13 +39,31 @@ fn size(text: &str, bare_unit: u64) -> Result<u64, String> {
 }
 
 /// A bare number is seconds.
-pub fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration_or_zero(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    match seconds.or_else(|| humantime::parse_duration(text).ok()) {
-        Some(Duration::ZERO) => Err("a time must be more than zero".into()),
-        Some(time) => Ok(time),
-        None => Err(format!("{text:?} is not a time such as 30, 500ms or 2m")),
-    }
+    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
+    time.ok_or_else(|| format!("{text:?} is not a time such as 30, 500ms or 2m"))
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let time = Some(duration_or_zero(text)?).filter(|time| !time.is_zero());
+    time.ok_or_else(|| "a time must be more than zero".into())
+}
+
+/// In the order given.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cpus(pub Vec<usize>);
+
+/// A list as `taskset -c` takes it, without strides.
+pub fn cpus(text: &str) -> Result<Cpus, String> {
+    let range = |field: &str| {
+        let (first, last) = field.split_once('-').unwrap_or((field, field));
+        let [first, last] = [first, last].map(|number| number.trim().parse::<u16>().ok());
+        Some(first?..=last?).filter(|range| !range.is_empty())
+    };
+    let ranges = text.split(',').map(range).collect::<Option<Vec<_>>>();
+    let ranges = ranges.ok_or_else(|| format!("{text:?} is not a list of CPUs such as 2,4-5"))?;
+    Ok(Cpus(ranges.into_iter().flatten().map(usize::from).collect()))
 }
 
 /// A message word, in decimal or after `0x`.
@@ -171,6 +189,14 @@ mod tests {
         }
         for text in ["0", "-1", "soon", "inf", "nan", ""] {
             assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn cpus_keep_their_order() {
+        assert_eq!(cpus("7, 2-4,0"), Ok(Cpus(vec![7, 2, 3, 4, 0])));
+        for text in ["", "1,", "3-1", "-1", "0-99999999999", "all"] {
+            assert!(cpus(text).is_err(), "{text}");
         }
     }
 

@@ -99,7 +99,7 @@ fn pingpong_over_ivshmem_takes_each_modes_path() {
         ["exits_per_round_trip", "wakeups_per_round_trip"]
             .map(|name| row[name].as_f64().unwrap().round())
     });
-    assert_eq!(Vec::from_iter(paths), [[2., 2.], [2., 0.], [0., 0.]]);
+    assert_eq!(Vec::from_iter(paths), [[2., 2.], [2., 0.], [0., 0.], [0., 0.]]);
 }
 
 /// Each guest rings the vector with its own ID, so every sender is counted apart.

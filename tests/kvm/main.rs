@@ -19,3 +19,4 @@ mod queue;
 mod support;
 mod trace;
 mod traffic;
+mod tuning;

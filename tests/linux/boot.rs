@@ -1,4 +1,5 @@
-use crate::shell::{Shell, built, prepared};
+use crate::shell::{Shell, built};
+use crate::support::prepared;
 use crate::support::process::{Process, command};
 use crate::support::{Scratch, assert_has, without_pvh_note};
 

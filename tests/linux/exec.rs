@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use tandem::{ErrorKind, Vm};
 
-use crate::shell::{built, prepared};
+use crate::shell::built;
+use crate::support::prepared;
 use crate::support::process::{Finished, Process};
 use crate::support::{PATIENCE, Scratch, assert_has};
 

@@ -12,3 +12,4 @@ mod shell;
 mod stock;
 #[path = "../support/mod.rs"]
 mod support;
+mod tuning;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use tandem::queue::Error;
 use tandem::{Broker, Builder, Event, HostPeer, Ivshmem, IvshmemPeer, Link, Mode, Pair, Share, Vm};
 
-use crate::shell::{built, prepared};
+use crate::shell::built;
+use crate::support::prepared;
 use crate::support::process::tandem;
 use crate::support::{MODES, PATIENCE, Scratch, assert_has};
 

@@ -2,7 +2,8 @@
 
 use tandem::{HostPeer, Link, Mode, Share, Vm};
 
-use crate::shell::{built, prepared};
+use crate::shell::built;
+use crate::support::prepared;
 use crate::support::process::tandem;
 use crate::support::{PATIENCE, Scratch, assert_has};
 

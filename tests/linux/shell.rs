@@ -1,12 +1,7 @@
 //! The kernels, and a shell on a guest's console.
 
+use crate::support::prepared;
 use crate::support::process::{Finished, Process};
-
-/// A path that `scripts/test` has put into the variable TANDEM_`name`.
-pub fn prepared(name: &str) -> String {
-    std::env::var(format!("TANDEM_{name}"))
-        .unwrap_or_else(|_| panic!("no TANDEM_{name}; run scripts/test"))
-}
 
 /// A file beside our bzImage.
 pub fn built(name: &str) -> String {

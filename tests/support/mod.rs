@@ -1,6 +1,7 @@
 //! What the end-to-end tests share. They run the real binary on real KVM.
 #![allow(dead_code)] // Each test binary uses a part.
 
+pub mod cgroup;
 pub mod mailbox;
 pub mod process;
 pub mod puppet;
@@ -28,6 +29,12 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 #[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "no {part:?} in:\n{text}");
+}
+
+/// A path that `scripts/test` has put into the variable TANDEM_`name`.
+pub fn prepared(name: &str) -> String {
+    std::env::var(format!("TANDEM_{name}"))
+        .unwrap_or_else(|_| panic!("no TANDEM_{name}; run scripts/test"))
 }
 
 /// A folder for sockets and other files, gone after the test.

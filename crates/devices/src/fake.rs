@@ -81,6 +81,10 @@ impl Mapper for FakeHost {
     fn unmap(&self, address: u64) -> Result {
         remove(&mut self.0.lock().mapped, &address)
     }
+
+    fn discard(&self, _address: u64, length: usize) -> usize {
+        length
+    }
 }
 
 impl Power for FakeHost {

@@ -81,12 +81,14 @@ pub trait Traps {
     fn unbind(&self, trap: Trap, signal: &Signal) -> Result;
 }
 
-/// Puts host memory into the guest's address space.
+/// Puts host memory into the guest's address space, and takes it away.
 pub trait Mapper {
     /// Keeps `memory` alive until it is unmapped.
     fn map(&self, address: u64, memory: &Arc<SharedMemory>) -> Result;
     /// Undoes [`Self::map`].
     fn unmap(&self, address: u64) -> Result;
+    /// Frees the memory behind whole pages of RAM, and says how many bytes that was. Any other range stays.
+    fn discard(&self, address: u64, length: usize) -> usize;
 }
 
 /// Follows a BAR that holds `memory` from one place, or none, to another.

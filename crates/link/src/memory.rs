@@ -79,6 +79,12 @@ impl SharedMemory {
         is_sealed(self) && self.file.metadata().is_ok_and(|file| file.len() >= self.size())
     }
 
+    /// Keeps it all in the host's memory, for as long as it is mapped here.
+    pub fn lock(&self) -> io::Result<()> {
+        // SAFETY: the range is this mapping, and locking changes no byte.
+        Ok(unsafe { rustix::mm::mlock(self.mapping.as_ptr().cast(), self.mapping.size()) }?)
+    }
+
     /// The file behind the mapping.
     pub fn file(&self) -> &File {
         &self.file

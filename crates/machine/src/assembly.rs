@@ -10,14 +10,17 @@ use tandem_devices::ivshmem::Ivshmem;
 use tandem_devices::mailbox::Mailbox;
 use tandem_devices::pci::Function;
 use tandem_devices::stream::Stream;
-use tandem_devices::virtio::{VirtioConsole, VirtioPci, VirtioShare};
+use tandem_devices::virtio::{VirtioBalloon, VirtioConsole, VirtioPci, VirtioShare};
 use tandem_link::ivshmem::Connection;
-use tandem_link::{Membership, Signal};
+use tandem_link::{Membership, SharedMemory, Signal, Size};
+
+use vm_memory::GuestMemoryMmap;
 
 use crate::event_loop::EventLoop;
 use crate::kvm::vm::Vm;
+use crate::memory::FaultClock;
 use crate::run::Run;
-use crate::{Config, Ending, Error, kvm, x86};
+use crate::{Config, Ending, Error, HostFacts, Tuning, kvm, memory, x86};
 
 /// The guest's agent finds its virtio port by this name.
 const AGENT_PORT: &str = "tandem.agent";
@@ -36,12 +39,14 @@ pub(crate) struct Handles {
     pub(crate) run: Arc<Run>,
     pub(crate) console: Arc<Stream>,
     pub(crate) agent: Option<AgentPorts>,
+    pub(crate) tuning: Tuning,
 }
 
 /// What lives only as long as the run.
 pub(crate) struct Parts {
     pub(crate) vcpus: Vec<VcpuFd>,
-    pub(crate) linked: Linked,
+    pub(crate) watched: Watched,
+    pub(crate) faults: Option<Arc<FaultClock>>,
     pub(crate) bus: Arc<Bus>,
     pub(crate) event_loop: EventLoop,
     pub(crate) vm: Arc<Vm>,
@@ -49,9 +54,12 @@ pub(crate) struct Parts {
     pub(crate) servers: Vec<Connection>,
 }
 
-/// The devices that have peers, in the order of their slots.
+/// The parts that have counters. Devices are in the order of their slots.
 #[derive(Default)]
-pub(crate) struct Linked {
+pub(crate) struct Watched {
+    pub(crate) ram: GuestMemoryMmap,
+    pub(crate) faults: Option<Arc<FaultClock>>,
+    pub(crate) balloon: Option<Arc<VirtioBalloon>>,
     pub(crate) mailboxes: Vec<Arc<Mailbox>>,
     pub(crate) ivshmem: Vec<Arc<Ivshmem>>,
 }
@@ -68,8 +76,12 @@ pub(crate) fn assemble(
     let guest = x86::Guest::load(config)?;
     let kvm = kvm::open()?;
     guest.check_host()?;
+    let cpuid = x86::Cpuid::new(&kvm)?;
+    let tuning = config.tuning.decide(config.needs(), &HostFacts::new(&kvm, &cpuid))?;
+    memory::tune(&guest.ram, &tuning)?;
     let run = Arc::new(Run::new()?);
     let vm = Arc::new(Vm::new(&kvm, guest.ram.clone(), run.clone())?);
+    tuning.host_halt_poll_ns.map_or(Ok(()), |time| vm.set_halt_poll(time))?;
 
     let console = Stream::new(config.lossless_console, None);
     let (mut serial_streams, mut virtio, mut agent) = (vec![console.clone()], Vec::new(), None);
@@ -88,9 +100,14 @@ pub(crate) fn assemble(
             VirtioShare::new(guest.ram.clone(), &share.folder, share.read_only, share.tag(index))?;
         virtio.push(VirtioPci::new(vm.clone(), device)?);
     }
-    let (vcpus, windows) = guest.prepare(&kvm, &vm, config.cpus, serial_streams.len())?;
+    let balloon = (tuning.balloon && guest.is_linux)
+        .then(|| VirtioBalloon::new(vm.clone(), guest.ram.clone()))
+        .transpose()?;
+    virtio.extend(balloon.clone().map(|it| VirtioPci::new(vm.clone(), it)).transpose()?);
+    let (vcpus, windows) =
+        guest.prepare(&kvm, &vm, cpuid, &tuning, config.cpus, serial_streams.len())?;
 
-    let mut event_loop = EventLoop::new(run.clone())?;
+    let mut event_loop = EventLoop::new(run.clone(), tuning.poll_events)?;
     let end_with = |ending: Ending| {
         let run = run.clone();
         Box::new(move || run.end(ending.clone()))
@@ -115,12 +132,27 @@ pub(crate) fn assemble(
         ivshmem.push(Ivshmem::new(vm.clone(), &event_loop, connection.clone(), device.mode));
         servers.push(connection);
     }
+    if tuning.lock_shm {
+        let memories =
+            links.iter().map(|it| it.memory()).chain(servers.iter().map(|it| it.memory()));
+        memories.map(AsRef::as_ref).try_for_each(lock)?;
+    }
     let mut functions: Vec<Arc<dyn Function>> =
         mailboxes.iter().map(|it| it.clone() as _).collect();
     functions.extend(ivshmem.iter().map(|it| it.clone() as _));
     functions.extend(virtio.into_iter().map(|it| it as _));
     let bus = guest.wire(&vm, windows, serial_streams, functions)?;
-    let parts =
-        Parts { vcpus, linked: Linked { mailboxes, ivshmem }, bus, event_loop, vm, links, servers };
-    Ok((parts, Handles { run, console, agent }))
+    let faults = FaultClock::new();
+    let watched = Watched { ram: guest.ram, faults: faults.clone(), balloon, mailboxes, ivshmem };
+    let parts = Parts { vcpus, watched, faults, bus, event_loop, vm, links, servers };
+    Ok((parts, Handles { run, console, agent, tuning }))
+}
+
+fn lock(memory: &SharedMemory) -> Result<(), Error> {
+    memory.lock().map_err(|error| {
+        let size = Size(memory.size());
+        Error::Failed(
+            format!("cannot lock {size} of shared memory: {error}; raise `ulimit -l`").into(),
+        )
+    })
 }

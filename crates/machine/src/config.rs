@@ -7,7 +7,8 @@ use tandem_devices::mailbox::Mode;
 use tandem_link::ivshmem::{self, Client, Connection};
 use tandem_link::{LocalLink, Membership, Patience, Request, Signal, Size};
 
-use crate::{Error, ShareConfig, Trace};
+use crate::tuning::Needs;
+use crate::{Error, ShareConfig, Trace, Wishes};
 
 const MAX_CPUS: u32 = 64;
 const MIN_MEMORY: u64 = 2 << 20;
@@ -46,6 +47,8 @@ pub struct Config {
     pub shares: Vec<ShareConfig>,
     /// Where the mailboxes report their events.
     pub trace: Option<Arc<Trace>>,
+    /// How it is to be tuned.
+    pub tuning: Wishes,
 }
 
 impl Config {
@@ -66,11 +69,19 @@ impl Config {
             agent: true,
             shares: Vec::new(),
             trace: None,
+            tuning: Wishes::default(),
         }
     }
 
     pub(crate) fn has_agent(&self, is_linux: bool) -> bool {
         self.agent && is_linux
+    }
+
+    pub(crate) fn needs(&self) -> Needs {
+        let mut modes =
+            self.links.iter().map(|it| it.mode).chain(self.ivshmem.iter().map(|it| it.mode));
+        let has_busy_event_loop = modes.any(|mode| mode == Mode::Simple);
+        Needs { cpus: self.cpus as usize, memory: self.memory, has_busy_event_loop }
     }
 
     /// What the guest's init needs to know, as words for the kernel's command line.

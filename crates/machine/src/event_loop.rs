@@ -11,8 +11,11 @@ use event_manager::{
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use tandem_devices::host::{self, Doing, Result};
 use tandem_link::Signal;
+use tandem_queue::{Pace, Policy};
 
 use crate::run::Run;
+
+const FOREVER: i32 = -1;
 
 struct Subscriber {
     /// Open for as long as it is watched.
@@ -31,15 +34,18 @@ impl MutEventSubscriber for Subscriber {
 
 pub(crate) struct EventLoop {
     manager: EventManager<Subscriber>,
+    /// Only if it may poll.
+    pace: Option<Pace>,
     run: Arc<Run>,
 }
 
 impl EventLoop {
-    pub(crate) fn new(run: Arc<Run>) -> Result<Self> {
+    pub(crate) fn new(run: Arc<Run>, may_poll: bool) -> Result<Self> {
         Ok(Self {
             manager: EventManager::new()
                 .map_err(io::Error::other)
                 .doing("create the event loop")?,
+            pace: may_poll.then(|| Pace::new(Policy::default())),
             run,
         })
     }
@@ -59,13 +65,23 @@ impl EventLoop {
     pub(crate) fn serve(&mut self) -> Result {
         let run = &self.run;
         add(&mut self.manager, Box::new(run.over.clone()), Box::new(|| {}))?;
+        let (started, mut timeout) = (Instant::now(), FOREVER);
         loop {
-            let events = self.manager.run().map_err(io::Error::other).doing("wait for events")?;
+            let events = self.manager.run_with_timeout(timeout);
+            let events = events.map_err(io::Error::other).doing("wait for events")?;
             if run.is_over() {
                 return Ok(());
             }
             if events > 0 {
                 run.counters.event_loop_wakeups.count();
+            } else {
+                // A poll gives way to any thread that has work.
+                std::thread::yield_now();
+            }
+            if let Some(pace) = &mut self.pace {
+                let now = started.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
+                pace.note(now, events as u64);
+                timeout = if pace.should_poll(now) { 0 } else { FOREVER };
             }
         }
     }

@@ -6,53 +6,22 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
-use serde::Serialize;
 use tandem_devices::host::Doing;
-use tandem_devices::ivshmem::IvshmemStats;
-use tandem_devices::mailbox::{Mailbox, MailboxStats};
+use tandem_devices::mailbox::Mailbox;
 use tandem_devices::stream::Stream;
 use tandem_link::Signal;
 
-use crate::assembly::{AgentPorts, Handles, Linked, Parts, assemble};
+use crate::assembly::{AgentPorts, Handles, Parts, Watched, assemble};
 use crate::kvm::vcpu::{Registers, Vcpus};
-use crate::{Config, Ending, Error, x86};
-
-/// A guest's counters.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Memory accesses that left the host's kernel for the VMM.
-    pub mmio_exits: u64,
-    /// Port accesses that did; the console's are among them.
-    pub port_exits: u64,
-    /// Times that the VMM's event loop woke up.
-    pub event_loop_wakeups: u64,
-    /// One for each link, in their order.
-    pub mailboxes: Vec<MailboxStats>,
-    /// One for each ivshmem device, in their order.
-    pub ivshmem: Vec<IvshmemStats>,
-}
-
-type DeviceStats = (Vec<MailboxStats>, Vec<IvshmemStats>);
+use crate::tuning::pin_this_thread;
+use crate::{Config, Ending, Error, Stats, Tuning, x86};
 
 enum Phase {
-    Running(Linked),
-    /// The devices are gone; these were their last counters.
-    Ending(DeviceStats),
+    Running(Watched),
+    /// The devices are gone; these were the last counters.
+    Ending(Stats),
     /// Everything is freed.
-    Ended(DeviceStats, Ending),
-}
-
-impl Phase {
-    fn stats(&self) -> DeviceStats {
-        match self {
-            Self::Running(Linked { mailboxes, ivshmem }) => (
-                mailboxes.iter().map(|it| it.stats()).collect(),
-                ivshmem.iter().map(|it| it.stats()).collect(),
-            ),
-            Self::Ending(last) | Self::Ended(last, _) => last.clone(),
-        }
-    }
+    Ended(Stats, Ending),
 }
 
 struct Shared {
@@ -79,7 +48,7 @@ impl Machine {
             handles,
             vcpus: parts.vm.vcpus.clone(),
             awaits_peers: config.wait_for_peers.into(),
-            phase: Mutex::new(Phase::Running(std::mem::take(&mut parts.linked))),
+            phase: Mutex::new(Phase::Running(std::mem::take(&mut parts.watched))),
             ended: Condvar::new(),
         });
         let (owner, stop) = (shared.clone(), config.stop.clone());
@@ -106,7 +75,7 @@ impl Machine {
 
     /// Calls `look` with the mailboxes, unless the guest has ended. It must not wait.
     pub fn with_mailboxes<T>(&self, look: impl FnOnce(&[Arc<Mailbox>]) -> T) -> Option<T> {
-        if let Phase::Running(Linked { mailboxes, .. }) = &*self.shared.phase.lock() {
+        if let Phase::Running(Watched { mailboxes, .. }) = &*self.shared.phase.lock() {
             Some(look(mailboxes))
         } else {
             None
@@ -115,15 +84,12 @@ impl Machine {
 
     /// The counters so far.
     pub fn stats(&self) -> Stats {
-        let (mailboxes, ivshmem) = self.shared.phase.lock().stats();
-        let counters = &self.shared.handles.run.counters;
-        Stats {
-            mmio_exits: counters.mmio_exits.get(),
-            port_exits: counters.port_exits.get(),
-            event_loop_wakeups: counters.event_loop_wakeups.get(),
-            mailboxes,
-            ivshmem,
-        }
+        self.shared.stats()
+    }
+
+    /// What was asked for, and what was chosen.
+    pub fn tuning(&self) -> &Tuning {
+        &self.shared.handles.tuning
     }
 
     /// Whether the guest has not started because a link has had no peer.
@@ -181,13 +147,21 @@ impl Drop for Machine {
 }
 
 impl Shared {
+    fn stats(&self) -> Stats {
+        match &*self.phase.lock() {
+            Phase::Running(parts) => Stats::gather(&self.handles.run.counters, parts),
+            Phase::Ending(last) | Phase::Ended(last, _) => last.clone(),
+        }
+    }
+
     fn run(
         &self,
         parts: &mut Parts,
         deadline: Option<Instant>,
         stop: Option<&Signal>,
     ) -> Result<(), Error> {
-        let run = &self.handles.run;
+        let Handles { run, tuning, .. } = &self.handles;
+        pin_this_thread(&tuning.event_loop_cpus)?;
         let has_peer = |met: &Signal| {
             Signal::wait_for_any([met, &run.over].into_iter().chain(stop), deadline) == 1
         };
@@ -196,21 +170,29 @@ impl Shared {
         // If the wait is cut short, the event loop finds the reason at once.
         if !self.awaits_peers.load(Ordering::Acquire) || meetings.all(has_peer) {
             self.awaits_peers.store(false, Ordering::Release);
-            for vcpu in parts.vcpus.drain(..) {
-                self.vcpus.spawn(vcpu, parts.bus.clone(), run.clone())?;
+            for (index, vcpu) in parts.vcpus.drain(..).enumerate() {
+                let (cpu, faults) = (tuning.vcpu_cpus.get(index).copied(), parts.faults.clone());
+                let prepare = move || {
+                    faults.inspect(|clock| clock.watch_this_thread());
+                    pin_this_thread(cpu.as_slice())
+                };
+                self.vcpus.spawn(vcpu, parts.bus.clone(), run.clone(), prepare)?;
             }
         }
-        Ok(parts.event_loop.serve()?)
+        let reader = parts.faults.as_ref().map(|clock| clock.start(run.over.clone())).transpose();
+        let _reader = reader.doing("start a thread")?;
+        parts.event_loop.serve().unwrap_or_else(|error| run.end(error));
+        Ok(())
     }
 
     fn take_down(&self, parts: Parts) {
-        let Handles { run, console, agent } = &self.handles;
+        let Handles { run, console, agent, .. } = &self.handles;
         // A vCPU may be waiting for a stream's reader.
         agent.iter().flat_map(|agent| &agent.streams).chain([console]).for_each(|it| it.close());
         self.vcpus.join();
 
         let ending = x86::refine(run.ending().unwrap_or(Ending::Stopped), parts.vm.ram());
-        let last = self.phase.lock().stats();
+        let last = self.stats();
         *self.phase.lock() = Phase::Ending(last.clone());
         drop(parts);
         *self.phase.lock() = Phase::Ended(last, ending);

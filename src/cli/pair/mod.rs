@@ -64,8 +64,10 @@ fn run(
                 Some(ReportFile::create(&folder.join(name).with_extension("log"), inputs.clone())?);
         }
     }
-    let [a, b] =
-        guests.each_ref().map(|guest| supervisor.adopt(guest.builder().lossless_console(true)));
+    let [a, b] = [0, 1].map(|side| {
+        let guest = options.tuning.half(side).apply(guests[side].builder());
+        supervisor.adopt(guest.lossless_console(true))
+    });
     let [mode_a, mode_b] = guests.each_ref().map(|guest| guest.mode.unwrap_or_default());
     let pair = options
         .run
@@ -76,6 +78,9 @@ fn run(
         Ok(Pair { a, b, .. }) => [a, b].map(Arc::new),
         Err(error) => return Ok(Some((None, supervisor.start_failed(error)))),
     };
+    vms.iter()
+        .zip(NAMES)
+        .for_each(|(vm, name)| options.tuning.announce(vm, &format!("guest {name}: ")));
 
     let has_command = guests.each_ref().map(|guest| guest.exec.is_some());
     let hides_consoles = has_command != [false; 2] && !options.run.verbose;

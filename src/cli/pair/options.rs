@@ -6,6 +6,7 @@ use tandem::{Mode, Share};
 
 use crate::guest_options::GuestOptions;
 use crate::supervision::RunOptions;
+use crate::tuning::TuningOptions;
 use crate::values;
 
 /// [`GuestOptions`] once more, with a side's prefix on each.
@@ -59,6 +60,8 @@ pub struct Options {
     a: SideA,
     #[command(flatten)]
     b: SideB,
+    #[command(flatten)]
+    pub tuning: TuningOptions,
 }
 
 impl Options {

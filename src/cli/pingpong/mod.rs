@@ -18,6 +18,7 @@ use clap::Args;
 use tandem::{Broker, Host};
 
 use crate::status::{self, CommandResult, Verdict};
+use crate::tuning::{CHOICE, TuningOptions};
 use crate::{signals, stdio, values};
 use path::Path;
 use player::{News, Player, Role};
@@ -48,6 +49,8 @@ pub struct Options {
     /// Give a row up after this time
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
     timeout: Duration,
+    #[command(flatten)]
+    tuning: TuningOptions,
 }
 
 pub fn main(options: &Options) -> CommandResult {
@@ -128,6 +131,11 @@ impl Court<'_> {
                         continue;
                     };
                     let report = player.finish().map_err(Verdict::failed)?;
+                    if let Some((_, choice)) =
+                        report.said.lines().find_map(|it| it.split_once(CHOICE))
+                    {
+                        stdio::say(&format!("{path}, {}: {CHOICE}{choice}", role.name()));
+                    }
                     if !is_done {
                         return Err(self.ended_early(role, &report));
                     }
@@ -159,6 +167,7 @@ impl Court<'_> {
             "--mode",
             &path.mode().to_string(),
         ]);
+        command.args(self.options.tuning.half(role as usize).arguments());
         command.args(["--timeout", &timeout.as_secs_f64().to_string()]);
         let cmdline = format!("quiet pingpong_iterations={iterations}{}", path.argument());
         command.args(["--cmdline", &cmdline]);

@@ -41,6 +41,9 @@ pub struct Report {
     pub message: String,
     pub mmio_exits: u64,
     pub event_loop_wakeups: u64,
+    /// Its standard error, which is not in the file.
+    #[serde(skip)]
+    pub said: String,
 }
 
 pub struct Player {
@@ -62,8 +65,8 @@ impl Player {
             .arg("--result")
             .arg(&result)
             .args(["--cmdline", &format!("pingpong={}", role.name())]);
-        // Its result file has what it would say.
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
+        let said = std::fs::File::create(result.with_extension("log"))?;
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(said).process_group(0);
         // SAFETY: prctl is safe to call between fork and exec.
         unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)) };
         let mut player = Self { role, child: command.spawn()?, result };
@@ -92,7 +95,9 @@ impl Player {
         let status = self.child.wait()?;
         let report =
             std::fs::read(&self.result).ok().and_then(|json| serde_json::from_slice(&json).ok());
-        Ok(report.ok_or_else(|| format!("a VMM process ended without a result ({status})"))?)
+        let report: Report =
+            report.ok_or_else(|| format!("a VMM process ended without a result ({status})"))?;
+        Ok(Report { said: std::fs::read_to_string(self.result.with_extension("log"))?, ..report })
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use clap::{ArgGroup, Args};
 use serde::Serialize;
-use tandem::{Builder, Outcome, Stats, Vm};
+use tandem::{Builder, Outcome, Stats, Tuning, Vm};
 
 use crate::exec;
 use crate::guest_options::GuestOptions;
@@ -19,6 +19,7 @@ use crate::status::{self, CommandResult, Verdict};
 use crate::stdio::{self, InputEnd, Raw};
 use crate::supervision::{RunOptions, Supervisor, console_tail};
 use crate::terminal::{EscapeKey, RawMode};
+use crate::tuning::TuningOptions;
 use crate::values::{IvshmemSpec, LinkSpec};
 use control::ControlSocket;
 
@@ -46,6 +47,8 @@ pub struct Options {
     /// Take requests from `tandem ctl` at SOCKET
     #[arg(long, value_name = "SOCKET")]
     control: Option<PathBuf>,
+    #[command(flatten)]
+    tuning: TuningOptions,
 }
 
 /// The `--result` file. Fields may be added under the same version.
@@ -58,6 +61,8 @@ struct Report<'a> {
     elapsed_ms: u128,
     #[serde(flatten)]
     stats: &'a Stats,
+    /// Null if the guest did not start.
+    tuning: Option<&'a Tuning>,
 }
 
 pub fn main(options: &Options) -> CommandResult {
@@ -65,22 +70,23 @@ pub fn main(options: &Options) -> CommandResult {
     let result_file =
         options.result.as_ref().map(|path| ReportFile::create(path, options.guest.inputs()));
     let result_file = result_file.transpose()?;
-    let (verdict, stats) =
-        run(options).unwrap_or_else(|error| (Verdict::failed(error), Stats::default()));
+    let (verdict, vm) = run(options).unwrap_or_else(|error| (Verdict::failed(error), None));
     if verdict.needs_words() {
         stdio::say(&verdict.message);
     }
     if let Some(mut file) = result_file {
         let Verdict { name: outcome, status: exit_status, ref message } = verdict;
         let elapsed_ms = started.elapsed().as_millis();
+        let (stats, tuning) =
+            (&vm.as_deref().map(Vm::stats).unwrap_or_default(), vm.as_deref().map(Vm::tuning));
         let report =
-            Report { version: 1, outcome, exit_status, message, elapsed_ms, stats: &stats };
+            Report { version: 1, outcome, exit_status, message, elapsed_ms, stats, tuning };
         file.write((serde_json::to_string_pretty(&report)? + "\n").as_bytes())?;
     }
     Ok(verdict.status)
 }
 
-fn run(options: &Options) -> CommandResult<(Verdict, Stats)> {
+fn run(options: &Options) -> CommandResult<(Verdict, Option<Arc<Vm>>)> {
     let mut supervisor = Supervisor::new(&options.run, options.guest.inputs())?;
     let control = options.control.as_deref().map(ControlSocket::bind).transpose()?;
     let links = options
@@ -91,12 +97,13 @@ fn run(options: &Options) -> CommandResult<(Verdict, Stats)> {
         links.fold(options.guest.builder(), Builder::link).wait_for_peers(options.wait_peer);
     let devices =
         options.ivshmem.iter().map(|it| it.device(options.guest.mode.unwrap_or_default()));
-    let builder = devices.fold(builder, Builder::ivshmem);
+    let builder = options.tuning.apply(devices.fold(builder, Builder::ivshmem));
     let shows_console = options.guest.exec.is_none() || options.run.verbose;
     let vm = match supervisor.adopt(builder.lossless_console(shows_console)).start() {
         Ok(vm) => Arc::new(vm),
-        Err(error) => return Ok((supervisor.start_failed(error), Stats::default())),
+        Err(error) => return Ok((supervisor.start_failed(error), None)),
     };
+    options.tuning.announce(&vm, "");
     let _control =
         control.map(|socket| socket.serve(vm.clone(), supervisor.reporter())).transpose()?;
     let raw_mode = match &options.guest.exec {
@@ -120,7 +127,7 @@ fn run(options: &Options) -> CommandResult<(Verdict, Stats)> {
     if !shows_console && verdict.shows_console() {
         stdio::write_errors(console_tail(&vm, ""));
     }
-    Ok((verdict, vm.stats()))
+    Ok((verdict, Some(vm)))
 }
 
 fn start_command(

@@ -72,8 +72,8 @@ int main(void)
 	printf("%u channels, side %u, mode %u, %llu bytes\n", info.channels, info.side, info.mode, info.memory_size);
 	CHECK((doorbells = map(fd, 4096, MAP_SHARED, TANDEM_MAP_DOORBELLS)) != MAP_FAILED);
 	CHECK((memory = map(fd, info.memory_size, MAP_SHARED, TANDEM_MAP_MEMORY)) != MAP_FAILED);
-	CHECK(!system("grep -q \"write-back.*$(sed -n '3s/^0x0*\\([^ ]*\\).*/\\1/p' "
-		      "/sys/class/misc/tandem0/device/resource)\" /sys/kernel/debug/x86/pat_memtype_list"));
+	CHECK(!system("grep -q \"$(sed -n '3s/^0x0*\\([^ ]*\\).*/\\1/p' "
+		      "/sys/class/misc/tandem0/device/resource)-.*write-back\" /sys/kernel/debug/x86/pat_memtype_list"));
 
 	/* The peer rang before we started, and then rings at each answer. */
 	CHECK(!claim(fd, 2, 0, 0) && !ioctl(fd, TANDEM_IOCTL_BIND, &(struct tandem_bind){ 2, counter }));

@@ -1,11 +1,13 @@
 //! Virtio 1 devices on PCI.
 
+mod balloon;
 mod console;
 mod pci;
 mod queues;
 mod share;
 mod share_guard;
 
+pub use balloon::VirtioBalloon;
 pub use console::VirtioConsole;
 pub use pci::VirtioPci;
 pub use queues::Queues;

@@ -30,7 +30,7 @@ pub(super) struct Request {
     /// The content of those that the device reads.
     pub(super) bytes: Vec<u8>,
     /// Those that it writes.
-    room: Vec<(GuestAddress, usize)>,
+    pub(super) room: Vec<(GuestAddress, usize)>,
     queue: usize,
     head: u16,
     resets: u64,

@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use crate::Error;
 
 /// Opens /dev/kvm, whatever it can do.
-fn open_device() -> Result<Kvm, Error> {
+pub(crate) fn open_device() -> Result<Kvm, Error> {
     Kvm::new().map_err(|error| {
         let errno = Errno::from_raw(error.errno());
         let advice = match errno {

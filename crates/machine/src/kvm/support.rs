@@ -1,5 +1,6 @@
 //! What this host's KVM can do.
 
+use kvm_bindings::KVM_CAP_HALT_POLL;
 use kvm_ioctls::{Cap, Kvm};
 use tandem_devices::host::Doing;
 use tandem_link::Signal;
@@ -55,6 +56,7 @@ pub fn capabilities() -> Result<Vec<Capability>, Error> {
 pub(super) fn probe(kvm: &Kvm) -> Vec<Capability> {
     let remedy = "use Linux 5.12 or later with its in-tree KVM, or run under scripts/with-kvm";
     let required = |name, present| Capability { name, present, required: true, remedy };
+    let optional = |name, present, remedy| Capability { name, present, required: false, remedy };
     let has = |cap| kvm.check_extension(cap);
     vec![
         required("KVM_CAP_USER_MEMORY", has(Cap::UserMemory)),
@@ -65,11 +67,20 @@ pub(super) fn probe(kvm: &Kvm) -> Vec<Capability> {
         required("KVM_CAP_IOEVENTFD", has(Cap::Ioeventfd)),
         required("KVM_CAP_IOEVENTFD_NO_LENGTH", has(Cap::IoeventfdNoLength)),
         required("eventfd reads with RWF_NOWAIT", Signal::host_is_supported()),
-        Capability {
-            name: "KVM_CAP_TSC_DEADLINE_TIMER",
-            present: has(Cap::TscDeadlineTimer),
-            required: false,
-            remedy: "Linux guests have no timer without it; run them under scripts/with-kvm",
-        },
+        optional(
+            "KVM_CAP_TSC_DEADLINE_TIMER",
+            has(Cap::TscDeadlineTimer),
+            "Linux guests have no timer without it; run them under scripts/with-kvm",
+        ),
+        optional(
+            "KVM_CAP_HALT_POLL",
+            kvm.check_extension_raw(KVM_CAP_HALT_POLL.into()) > 0,
+            "only --host-halt-poll needs it",
+        ),
+        optional(
+            "KVM_CAP_X86_DISABLE_EXITS",
+            x86::idle_exits::can_disable(kvm),
+            "only --idle-exits off needs it",
+        ),
     ]
 }

@@ -46,11 +46,13 @@ pub(crate) struct Vcpus {
 }
 
 impl Vcpus {
+    /// The new thread calls `prepare` first.
     pub(crate) fn spawn(
         self: &Arc<Self>,
         mut vcpu: VcpuFd,
         bus: Arc<Bus>,
         run: Arc<Run>,
+        prepare: impl FnOnce() -> Result + Send + 'static,
     ) -> Result {
         kick::install()?;
         let mut threads = self.threads.lock();
@@ -59,7 +61,9 @@ impl Vcpus {
         let handle =
             std::thread::Builder::new().name(format!("tandem-vcpu{index}")).spawn(move || {
                 run.guard(|| {
-                    vcpus.drive(index, &mut vcpu, &flag, &bus, &run).unwrap_or_else(|e| run.end(e))
+                    prepare()
+                        .and_then(|()| vcpus.drive(index, &mut vcpu, &flag, &bus, &run))
+                        .unwrap_or_else(|e| run.end(e))
                 });
                 vcpus.threads.lock()[index].phase = Phase::Done;
                 vcpus.changed.notify_all();

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use kvm_bindings::{
-    KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_msi, kvm_msi,
-    kvm_userspace_memory_region,
+    KVM_CAP_HALT_POLL, KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_enable_cap, kvm_irq_routing_entry,
+    kvm_irq_routing_msi, kvm_msi, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use super::irqfd::Attacher;
 use super::vcpu::Vcpus;
 use crate::run::Run;
-use crate::x86;
+use crate::{memory, x86};
 
 /// Slots below this one are for RAM.
 const FIRST_DEVICE_SLOT: u32 = 8;
@@ -63,6 +63,23 @@ impl Vm {
 
     pub(crate) fn ram(&self) -> &GuestMemoryMmap {
         &self.ram
+    }
+
+    /// Turns on a capability that takes one number.
+    pub(crate) fn enable(
+        &self,
+        cap: u32,
+        value: u32,
+    ) -> std::result::Result<(), kvm_ioctls::Error> {
+        self.fd.enable_cap(&kvm_enable_cap {
+            cap,
+            args: [value.into(), 0, 0, 0],
+            ..Default::default()
+        })
+    }
+
+    pub(crate) fn set_halt_poll(&self, nanoseconds: u32) -> Result {
+        self.enable(KVM_CAP_HALT_POLL, nanoseconds).doing("set the halt-polling time")
     }
 
     pub(crate) fn install_routes(&self, routes: &BTreeMap<Route, Msi>) -> Result {
@@ -124,6 +141,10 @@ impl Mapper for Vm {
             mapped.remove(&slot);
         }
         Ok(())
+    }
+
+    fn discard(&self, address: u64, length: usize) -> usize {
+        memory::discard(&self.ram, address, length)
     }
 }
 

@@ -9,10 +9,13 @@ use kvm_bindings::{
 use kvm_ioctls::{Cap, Kvm};
 use tandem_devices::host::{Doing, Result};
 
+use crate::Tuning;
+
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
 const TOPOLOGY: u32 = 0xb;
 const TOPOLOGY_V2: u32 = 0x1f;
+const KVM_FEATURES: u32 = 0x4000_0001;
 const EXTENDED_FEATURES: u32 = 0x8000_0001;
 const SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
@@ -25,15 +28,21 @@ const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
 const MANY_THREADS: u32 = 1 << 28;
 
+/// The feature, and its completion by interrupt, without which Linux does not use it.
+const ASYNC_PF: u32 = 1 << 4 | 1 << 14;
+const ASYNC_PF_WHEN_NESTED: u32 = 1 << 10;
+const WAKE_BY_HYPERCALL: u32 = 1 << 7;
+const DEDICATED_CPU_HINT: u32 = 1;
+
 pub(crate) fn has_virtualization_extensions() -> bool {
     __cpuid(FEATURES).ecx & VMX != 0 || __cpuid(EXTENDED_FEATURES).ecx & SVM != 0
 }
 
 /// All that KVM offers, before the topology is filled in.
-pub(super) struct Template(Vec<kvm_cpuid_entry2>);
+pub(crate) struct Cpuid(Vec<kvm_cpuid_entry2>);
 
-impl Template {
-    pub(super) fn new(kvm: &Kvm) -> Result<Self> {
+impl Cpuid {
+    pub(crate) fn new(kvm: &Kvm) -> Result<Self> {
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("read KVM's CPUID")?;
         let mut leaves = supported.as_slice().to_vec();
         let timer = if kvm.check_extension(Cap::TscDeadlineTimer) { TSC_DEADLINE } else { 0 };
@@ -41,6 +50,20 @@ impl Template {
             leaf.ecx |= HYPERVISOR | timer;
         }
         Ok(Self(leaves))
+    }
+
+    pub(crate) fn has_async_pf(&self) -> bool {
+        self.leaf(KVM_FEATURES).is_some_and(|leaf| leaf.eax & ASYNC_PF == ASYNC_PF)
+    }
+
+    pub(super) fn tune(&mut self, tuning: &Tuning) {
+        let when = |condition: bool, bits: u32| if condition { bits } else { 0 };
+        for leaf in self.0.iter_mut().filter(|leaf| leaf.function == KVM_FEATURES) {
+            leaf.eax &= !when(!tuning.async_pf, ASYNC_PF | ASYNC_PF_WHEN_NESTED);
+            // KVM cannot wake a vCPU that it does not know to be halted.
+            leaf.eax &= !when(!tuning.idle_exits, WAKE_BY_HYPERCALL);
+            leaf.edx |= when(tuning.guest_halt_poll, DEDICATED_CPU_HINT);
+        }
     }
 
     /// The width of the physical addresses that a guest can use.
@@ -116,7 +139,7 @@ mod tests {
             ebx,
             ..Default::default()
         };
-        let template = Template(vec![
+        let template = Cpuid(vec![
             leaf(0, 0, 0x1f, u32::from_le_bytes(*b"Genu")),
             leaf(FEATURES, 0, 0, 0x1740_0800),
             leaf(INTEL_CACHES, 0, 0x7c00_4121, 0),

@@ -6,6 +6,7 @@ mod boot;
 mod cpuid;
 mod exits;
 pub(crate) mod halt_guard;
+pub(crate) mod idle_exits;
 mod layout;
 mod registers;
 
@@ -16,11 +17,11 @@ use tandem_devices::pci::Windows;
 use vm_memory::GuestMemoryMmap;
 
 pub(crate) use board::{LEGACY_LINES, legacy_routes, refine};
-pub(crate) use cpuid::has_virtualization_extensions;
+pub(crate) use cpuid::{Cpuid, has_virtualization_extensions};
 pub(crate) use exits::{cannot_run, hold, serve_ports};
 
 use crate::kvm::vm::Vm;
-use crate::{Config, Error, Virtualization};
+use crate::{Config, Error, Tuning, Virtualization};
 
 /// RAM with a kernel in it. Making one needs no KVM.
 pub(crate) struct Guest {
@@ -53,10 +54,15 @@ impl Guest {
         &self,
         kvm: &Kvm,
         vm: &Vm,
+        mut cpuid: Cpuid,
+        tuning: &Tuning,
         cpus: u32,
         serial_ports: usize,
     ) -> Result<(Vec<VcpuFd>, Windows), Error> {
-        let cpuid = cpuid::Template::new(kvm)?;
+        cpuid.tune(tuning);
+        if !tuning.idle_exits {
+            idle_exits::disable(kvm, vm)?;
+        }
         let windows = layout::pci_windows(self.memory, cpuid.address_bits())?;
         let cpus = u8::try_from(cpus).map_err(|error| Error::Config(error.to_string()))?;
         acpi::write_tables(&self.ram, cpus, serial_ports, !self.is_linux, &windows)?;

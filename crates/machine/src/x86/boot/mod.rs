@@ -6,20 +6,17 @@ mod handover;
 mod multiboot;
 mod sniff;
 
-use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use linux_loader::bootparam::setup_header;
-use tandem_devices::host::Doing;
 use tandem_link::Size;
-use vm_memory::{GuestAddress, GuestMemoryMmap};
 
 use super::layout::{self, MIB, PAGE};
 use super::registers::Entry;
 use super::{Guest, put};
 use crate::input::Input;
-use crate::{Config, Error};
+use crate::{Config, Error, memory};
 
 /// A panic reboots at once, and marks that reset as warm: see `board::refine`.
 const DEFAULT_CMDLINE: &[u8] = b"console=ttyS0 panic=-1 reboot=panic_warm";
@@ -105,7 +102,7 @@ pub(super) fn load(config: &Config) -> Result<Guest, Error> {
         Protocol::Multiboot => multiboot::payload(config, &image),
     }?;
 
-    let ram = allocate(config.memory)?;
+    let ram = memory::allocate(layout::ram(config.memory))?;
     for Segment { offset, size, address } in &image.segments {
         kernel.copy(*offset, *size, &ram, *address)?;
     }
@@ -128,16 +125,6 @@ fn with_initrd(
     let range = place_initrd(image, initrd.as_ref(), config.memory)?;
     let files = Vec::from_iter(initrd.map(|initrd| (initrd, range.start)));
     Ok(Payload { files, cmdline, info: info(&layout::memory_map(config.memory), range) })
-}
-
-/// Private and anonymous, and touched only when the guest does.
-fn allocate(size: u64) -> Result<GuestMemoryMmap, Error> {
-    let length =
-        |range: &Range<u64>| usize::try_from(range.end - range.start).unwrap_or(usize::MAX);
-    let ranges: Vec<_> =
-        layout::ram(size).map(|at| (GuestAddress(at.start), length(&at))).collect();
-    let ram = GuestMemoryMmap::from_ranges(&ranges).map_err(io::Error::other);
-    Ok(ram.doing("allocate the guest's memory")?)
 }
 
 /// Ours come first: the user's then win, and what follows a `--` stays last.

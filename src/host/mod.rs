@@ -1,5 +1,8 @@
+mod settings;
+
 use std::fmt;
 
+pub use settings::Setting;
 use tandem_machine as machine;
 
 use crate::Error;
@@ -48,6 +51,8 @@ pub struct Host {
     pub virtualization: Virtualization,
     /// All that Tandem looks for, present or not.
     pub capabilities: Vec<Capability>,
+    /// What bears on latency and on memory.
+    pub settings: Vec<Setting>,
 }
 
 impl Host {
@@ -65,6 +70,7 @@ impl Host {
             required,
             remedy,
         };
-        Ok(Self { virtualization, capabilities: capabilities.map(public).collect() })
+        let settings = settings::all(&machine::HostFacts::probe().map_err(Error::from_machine)?);
+        Ok(Self { virtualization, capabilities: capabilities.map(public).collect(), settings })
     }
 }

@@ -1,0 +1,116 @@
+//! A VMM's process, and what its guest prints.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+use crate::Result;
+
+/// It only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(300);
+
+pub struct Guest {
+    child: Child,
+    /// Each with the time that it came.
+    incoming: Receiver<(Instant, String)>,
+    lines: Vec<String>,
+}
+
+impl Guest {
+    pub fn start(mut command: Command) -> Result<Self> {
+        let (output, writer) = std::io::pipe()?;
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        // SAFETY: prctl is safe to call between fork and exec.
+        unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        let child =
+            command.spawn().map_err(|e| format!("{}: {e}", command.get_program().display()))?;
+        let (sender, incoming) = mpsc::channel();
+        std::thread::spawn(move || {
+            for line in BufReader::new(output).split(b'\n').map_while(std::io::Result::ok) {
+                let _ = sender.send((Instant::now(), String::from_utf8_lossy(&line).trim().into()));
+            }
+        });
+        Ok(Self { child, incoming, lines: Vec::new() })
+    }
+
+    /// Waits for a line that ends in `text`, and says when it came.
+    pub fn until(&mut self, text: &str) -> Result<Instant> {
+        let deadline = Instant::now() + PATIENCE;
+        while let Ok((at, line)) = self.incoming.recv_timeout(deadline - Instant::now()) {
+            let is_awaited = line.ends_with(text);
+            self.lines.push(line);
+            if is_awaited {
+                return Ok(at);
+            }
+        }
+        let last = &self.lines[self.lines.len().saturating_sub(10)..];
+        Err(format!("a guest did not say {text:?}; its last lines:\n{}", last.join("\n")).into())
+    }
+
+    /// What follows `prefix`, in the lines so far.
+    pub fn after<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+        self.lines.iter().filter_map(move |line| Some(line.split_once(prefix)?.1))
+    }
+
+    /// The value of the line `pingpong: NAME VALUE`.
+    pub fn number(&self, name: &str) -> Result<f64> {
+        let prefix = format!("pingpong: {name} ");
+        Ok(self.after(&prefix).next().ok_or_else(|| format!("a guest gave no {name}"))?.parse()?)
+    }
+
+    /// Waits for the guest's report.
+    pub fn samples(&mut self) -> Result<Vec<u64>> {
+        self.until("pingpong: done")?;
+        let words = self.after("pingpong: samples ").flat_map(str::split_whitespace);
+        let samples =
+            words.map(|hex| Ok(u64::from_str_radix(hex, 16)?)).collect::<Result<Vec<_>>>()?;
+        if samples.is_empty() { Err("a guest gave no samples".into()) } else { Ok(samples) }
+    }
+
+    pub fn proc(&self, name: &str) -> String {
+        format!("/proc/{}/{name}", self.child.id())
+    }
+
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let clock = nix::time::clock_getcpuclockid(Pid::from_raw(self.child.id().cast_signed()))?;
+        Ok(clock.now()?.into())
+    }
+
+    /// In MiB, with the pages of the program and its libraries, but without the guest's RAM and the shared memory.
+    pub fn resident_beside(&self, ram_mib: u64) -> Result<f64> {
+        let (mut is_guests, mut total) = (false, 0);
+        for line in std::fs::read_to_string(self.proc("smaps"))?.lines() {
+            let kib =
+                |name| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok();
+            if line.split(' ').next().is_some_and(|first| first.contains('-')) {
+                is_guests = line.contains("memfd:tandem-shm");
+            }
+            // A thread's heap reserves 64 MiB, so the RAM must be larger than that.
+            is_guests |= kib("Size:").is_some_and(|size| size.abs_diff(ram_mib << 10) <= 2048);
+            total += kib("Rss:").filter(|_| !is_guests).unwrap_or(0);
+        }
+        Ok(total as f64 / 1024.0)
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+/// A process for each CPU that only computes, until they are dropped.
+pub fn hogs(count: usize) -> Result<Vec<Guest>> {
+    let hog = |_| {
+        let mut command = Command::new("sh");
+        command.args(["-c", "echo started; while :; do :; done"]);
+        let mut hog = Guest::start(command)?;
+        hog.until("started").map(|_| hog)
+    };
+    (0..count).map(hog).collect()
+}

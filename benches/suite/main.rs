@@ -1,0 +1,117 @@
+//! `cargo bench`: Tandem beside the floor and its rivals. docs/benchmarks.md describes each part.
+
+#[path = "../../tests/support/cgroup.rs"]
+mod cgroup;
+mod compare;
+mod floor;
+mod guest;
+mod parts;
+mod plot;
+mod report;
+mod runner;
+mod stats;
+mod vmm;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use report::Report;
+use runner::{Runner, Size};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Measures Tandem on this host. Times are reported, and never fail the run.
+#[derive(Parser)]
+#[command(name = "cargo bench --", bin_name = "cargo bench --")]
+struct Options {
+    /// Run the parts whose names contain one of these, also the slow ones
+    filters: Vec<String>,
+    /// List the parts
+    #[arg(long)]
+    list: bool,
+    /// Every part at its largest size
+    #[arg(long, conflicts_with = "smoke")]
+    full: bool,
+    /// Every part once, at its smallest size
+    #[arg(long)]
+    smoke: bool,
+    /// Leave out the parts whose names contain this; may be repeated
+    #[arg(long, value_name = "FILTER")]
+    skip: Vec<String>,
+    /// How often the rivals take turns, in place of each part's own number
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: Option<u16>,
+    /// The folder for results.json, samples.csv and the plots
+    #[arg(long, value_name = "DIR", default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/bench"))]
+    out: PathBuf,
+    /// Judge this run against a results.json, and exit with 1 if a ratio is worse
+    #[arg(long, value_name = "FILE")]
+    compare: Option<PathBuf>,
+    /// Cargo passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+    /// One part's work in an emulated host, with its result on standard output.
+    #[arg(long, hide = true)]
+    inside: Option<String>,
+}
+
+fn main() -> ExitCode {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let result = match arguments.split_first() {
+        Some((first, rest)) if first == floor::COMMAND => floor::main(rest).map(|()| true),
+        _ => run(Options::parse()),
+    };
+    match result.inspect_err(|error| eprintln!("bench: {error}")) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(_) => ExitCode::from(125),
+    }
+}
+
+/// Says whether no part failed and no ratio got worse.
+fn run(options: Options) -> Result<bool> {
+    let names = |filters: &[String], name: &str| filters.iter().any(|it| name.contains(it));
+    // `cargo test --all-targets` runs this too, without --bench.
+    let is_smoke = options.smoke || !options.bench && !options.full;
+    let size = if is_smoke {
+        Size::Smoke
+    } else if options.full {
+        Size::Full
+    } else {
+        Size::Usual
+    };
+    if options.list {
+        parts::ALL.iter().for_each(|part| println!("{:<16}{}", part.name, part.title));
+        return Ok(true);
+    }
+    if let Some(unknown) =
+        options.filters.iter().find(|it| !parts::ALL.iter().any(|part| part.name.contains(*it)))
+    {
+        return Err(format!("no part's name contains {unknown:?}; --list names them").into());
+    }
+    let runner = Runner::new(size, options.rounds)?;
+    if let Some(job) = &options.inside {
+        return runner.work_inside(job).map(|()| true);
+    }
+    let saved = options.compare.as_deref().map(Report::load).transpose()?;
+    std::fs::create_dir_all(&options.out)
+        .map_err(|e| format!("cannot make {}: {e}", options.out.display()))?;
+
+    let mut report = Report::new(&runner);
+    println!("{}", report.host);
+    for part in parts::ALL {
+        let is_named = names(&options.filters, part.name);
+        if (is_named || options.filters.is_empty()) && !names(&options.skip, part.name) {
+            let section = runner.run(part, is_named || options.smoke || options.full);
+            println!("{section}");
+            report.sections.push(section);
+            // After each part, so that an interrupted run keeps what it has.
+            report.save(&options.out)?;
+        }
+    }
+    println!("The results are in {}", options.out.display());
+    let is_no_worse = saved.is_none_or(|saved| compare::print(&saved, &report));
+    Ok(is_no_worse && report.sections.iter().all(|section| section.failed.is_none()))
+}

@@ -1,0 +1,121 @@
+//! Round trips by interrupt, and the doorbell alone.
+
+use tandem::Mode;
+
+use crate::Result;
+use crate::guest::hogs;
+use crate::report::Better::{Higher, Lower};
+use crate::report::Section;
+use crate::runner::Runner;
+use crate::vmm::{MODES, QEMU, Vmm, WORKLOADS, is_on_path};
+
+pub fn race(
+    runner: &Runner,
+    section: &mut Section,
+    rounds: [u16; 2],
+    iterations: u32,
+    rivals: &[(String, Vmm)],
+) -> Result {
+    runner.in_turn(rounds, rivals, |(name, vmm)| {
+        vmm.round_trips(iterations, "").map(|times| section.record_times(name, times))
+    })
+}
+
+/// Many short turns, since the host changes from one second to the next.
+pub fn floor(runner: &Runner, section: &mut Section) -> Result {
+    let mut rivals = Vec::new();
+    for mode in MODES {
+        rivals.push((format!("{mode} floor"), Vmm::Floor(mode)));
+        rivals.push((mode.to_string(), Vmm::tandem(&format!("--mode {mode}"))));
+    }
+    match is_on_path(QEMU) {
+        true => rivals.push(("QEMU".into(), Vmm::Qemu)),
+        false => section.not_run("QEMU", format!("{QEMU} is not on the PATH")),
+    }
+    race(runner, section, [25, 100], runner.pick([10, 1000, 1000]), &rivals)?;
+    for mode in MODES {
+        section.ratio(&format!("{mode} p50"), &format!("{mode} floor p50"), Lower, Some(1.05));
+    }
+    section.ratio("both p50", "QEMU p50", Lower, Some(1.0));
+    section.ratio("both p99", "QEMU p99", Lower, Some(1.0));
+    Ok(())
+}
+
+/// Each mode, and whether the host and the guest poll. The smoke test takes each value once.
+pub fn polling_settings(runner: &Runner) -> Vec<(String, Mode, bool, bool)> {
+    let switches = [(false, false), (true, false), (false, true), (true, true)];
+    let all = MODES.into_iter().flat_map(|mode| switches.map(|(host, guest)| (mode, host, guest)));
+    let named = all.map(|(mode, host, guest)| {
+        let pollers =
+            [["nobody", "guest"], ["host", "each"]][usize::from(host)][usize::from(guest)];
+        (format!("{mode}, {pollers} polls"), mode, host, guest)
+    });
+    named.step_by(runner.pick([11, 1, 1])).collect()
+}
+
+pub const HOST_HALT_POLL_US: u64 = 200;
+
+pub fn table(runner: &Runner, section: &mut Section) -> Result {
+    let rival = |(name, mode, host, guest)| {
+        let time = HOST_HALT_POLL_US * u64::from(host);
+        (
+            name,
+            Vmm::tandem(&format!(
+                "--mode {mode} --host-halt-poll {time}us --guest-halt-poll {guest}"
+            )),
+        )
+    };
+    let mut settings = polling_settings(runner);
+    if runner.cpus.len() < 2 {
+        settings.retain(|&(.., guest)| !guest);
+        section.not_run("guest halt polling", "the probe then spins, which needs two CPUs");
+    }
+    let rivals = Vec::from_iter(settings.into_iter().map(rival));
+    race(runner, section, [3, 10], runner.pick([10, 1000, 5000]), &rivals)
+}
+
+pub fn low_latency(runner: &Runner, section: &mut Section) -> Result {
+    for (host, hog_count) in [("idle", 0), ("crowded", runner.cpus.len())] {
+        let _hogs = hogs(hog_count)?;
+        let names = |mode| ["defaults", "low latency"].map(|it| format!("{host}, {mode}, {it}"));
+        let options =
+            |mode| ["", "--low-latency"].map(|it| Vmm::tandem(&format!("--mode {mode} {it}")));
+        let rivals =
+            Vec::from_iter(MODES.into_iter().flat_map(|it| names(it).into_iter().zip(options(it))));
+        race(runner, section, [9, 40], runner.pick([10, 500, 1000]), &rivals)?;
+        for [defaults, tuned] in MODES.map(names) {
+            section.ratio(&format!("{tuned} p50"), &format!("{defaults} p50"), Lower, Some(1.0));
+        }
+    }
+    Ok(())
+}
+
+pub fn doorbell(runner: &Runner, section: &mut Section) -> Result {
+    let count = runner.pick([10, 5000, 50_000]);
+    let ways: [(_, &[_]); 2] = [
+        (Mode::Receive, &[("mmio", "MMIO to userspace"), ("port", "port to userspace")]),
+        (
+            Mode::Both,
+            &[
+                ("mmio", "MMIO ioeventfd"),
+                ("any-length", "any-length ioeventfd"),
+                ("port", "port ioeventfd"),
+            ],
+        ),
+    ];
+    runner.in_turn([15, 30], &ways, |(mode, kinds)| {
+        let court = Vmm::tandem(&format!("--mode {mode}")).court(WORKLOADS)?;
+        let mut guest = court.start(0, &format!("workload=ring count={count}"))?;
+        guest.until("pingpong: done")?;
+        for (kind, name) in *kinds {
+            let each = guest.number(kind)? / f64::from(count);
+            section.record(name, "µs", Lower, each / 1000.0);
+            section.record(&format!("{name}, rate"), "/s", Higher, 1e9 / each);
+        }
+        Ok(())
+    })?;
+    section.ratio("MMIO ioeventfd", "MMIO to userspace", Lower, None);
+    section.ratio("port to userspace", "MMIO to userspace", Lower, None);
+    section.ratio("port ioeventfd", "any-length ioeventfd", Lower, None);
+    Ok(())
+}

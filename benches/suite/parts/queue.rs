@@ -1,0 +1,156 @@
+//! The message queue, between the user modes of two freestanding guests.
+
+use std::time::{Duration, Instant};
+
+use crate::Result;
+use crate::guest::Guest;
+use crate::report::Better::{Higher, Lower};
+use crate::report::Section;
+use crate::runner::Runner;
+use crate::vmm::{Vmm, WORKLOADS};
+
+/// What a channel has of the default shared memory.
+const SMALL_MEMORY: &str = "--shm 256K";
+/// Its rings hold 31 messages of 64 KiB.
+const LARGE_MEMORY: &str = "--shm 4M";
+
+fn has_two_cpus(runner: &Runner, section: &mut Section) -> bool {
+    if runner.cpus.len() < 2 {
+        section.not_run("all", "two ends that poll need two CPUs");
+    }
+    runner.cpus.len() >= 2
+}
+
+pub fn latency(runner: &Runner, section: &mut Section) -> Result {
+    if !has_two_cpus(runner, section) {
+        return Ok(());
+    }
+    let paths = [("both", ""), ("queue", "pingpong_path=queue"), ("poll", "pingpong_path=poll")];
+    runner.in_turn([15, 60], &paths, |(name, path)| {
+        let times = Vmm::tandem("").round_trips(runner.pick([10, 2000, 5000]), path);
+        times.map(|times| section.record_times(name, times))
+    })?;
+    section.ratio("queue p50", "poll p50", Lower, Some(2.0));
+    section.ratio("both p50", "queue p50", Higher, Some(200.0));
+    Ok(())
+}
+
+/// Returns the seconds, and the doorbells of both ends.
+fn run_stream(memory: &str, options: &str) -> Result<(f64, f64)> {
+    let [source, sink] = ["source", "sink"].map(|role| format!("workload={role} {options}"));
+    let (mut source, mut sink, _court) = Vmm::tandem(memory).pair(WORKLOADS, &source, &sink)?;
+    source.until("pingpong: done")?;
+    sink.until("pingpong: done")?;
+    Ok((
+        source.number("nanoseconds")? / 1e9,
+        source.number("doorbells")? + sink.number("doorbells")?,
+    ))
+}
+
+pub fn stream(runner: &Runner, section: &mut Section) -> Result {
+    if !has_two_cpus(runner, section) {
+        return Ok(());
+    }
+    let count = runner.pick([1000, 2_000_000, 5_000_000]);
+    let ways = ["policy=interrupts", "policy=adaptive", "policy=polling", "batch=16"];
+    runner.in_turn([15, 60], &ways, |way| {
+        let (seconds, doorbells) = run_stream(SMALL_MEMORY, &format!("count={count} {way}"))?;
+        let name = way.strip_prefix("policy=").unwrap_or("adaptive in batches of 16");
+        section.record(name, "M/s", Higher, f64::from(count) / seconds / 1e6);
+        section.record(
+            &format!("{name} doorbells"),
+            "/M",
+            Lower,
+            doorbells * 1e6 / f64::from(count),
+        );
+        Ok(())
+    })?;
+    section.ratio("adaptive", "interrupts", Higher, Some(1.33));
+    section.ratio("adaptive doorbells", "interrupts doorbells", Lower, Some(1.0 / 6.0));
+
+    let sizes =
+        runner.pick([&[65536][..], &[64, 1024, 65536], &[8, 64, 256, 1024, 4096, 16384, 65536]]);
+    runner.in_turn([9, 30], sizes, |&size: &u32| {
+        let count =
+            runner.pick([10, (600_000_000 / size).min(count), (2_000_000_000 / size).min(count)]);
+        let (options, gigabytes) =
+            (format!("count={count} size={size}"), f64::from(count) * f64::from(size) / 1e9);
+        section.record(
+            &format!("{size} B"),
+            "GB/s",
+            Higher,
+            gigabytes / run_stream(LARGE_MEMORY, &options)?.0,
+        );
+        let court = Vmm::tandem(LARGE_MEMORY).court(WORKLOADS)?;
+        let mut alone = court.start(0, &format!("workload=copy {options}"))?;
+        alone.until("pingpong: done")?;
+        section.record(
+            &format!("{size} B memcpy"),
+            "GB/s",
+            Higher,
+            gigabytes * 1e9 / alone.number("nanoseconds")?,
+        );
+        Ok(())
+    })?;
+    section.ratio("65536 B", "65536 B memcpy", Higher, Some(0.5));
+    Ok(())
+}
+
+/// The percent of one CPU that `guests` use during `work`.
+fn cpu_percent(guests: &[&Guest], work: impl FnOnce() -> Result) -> Result<f64> {
+    let used = || guests.iter().map(|guest| guest.cpu_time()).sum::<Result<Duration>>();
+    let (started, before) = (Instant::now(), used()?);
+    work()?;
+    Ok(100.0 * (used()? - before).div_duration_f64(started.elapsed()))
+}
+
+pub fn load(runner: &Runner, section: &mut Section) -> Result {
+    if !has_two_cpus(runner, section) {
+        return Ok(());
+    }
+    let full = [100, 1000, 2000, 4000, 6000, 10_000, 100_000, 1_000_000];
+    let rates = runner.pick([&[1000][..], &[1000, 4000, 6000, 100_000], &full]);
+    let policies = ["interrupts", "adaptive", "polling"];
+    let rivals =
+        Vec::from_iter(rates.iter().flat_map(|rate| policies.map(|policy| (rate, policy))));
+    runner.in_turn([3, 7], &rivals, |(rate, policy)| {
+        let offer =
+            format!("workload=offer rate={rate} count={}", *rate / runner.pick([100, 4, 1]));
+        let mirror = format!("workload=mirror policy={policy}");
+        let (mut offer, mirror, _court) =
+            Vmm::tandem(SMALL_MEMORY).pair(WORKLOADS, &offer, &mirror)?;
+        offer.until("pingpong: begin")?;
+        let percent = cpu_percent(&[&mirror], || offer.until("pingpong: end").map(drop))?;
+        section.record_times(&format!("{rate}/s, {policy}"), offer.samples()?);
+        section.record(&format!("{rate}/s, {policy} CPU"), "%", Lower, percent);
+        Ok(())
+    })
+}
+
+pub fn idle(runner: &Runner, section: &mut Section) -> Result {
+    let count = runner.pick([1000, 5_000_000, 20_000_000]);
+    let idles =
+        runner.pick([&[500][..], &[20, 100, 500, 2000], &[5, 20, 100, 500, 2000, 3_000_000]]);
+    runner.in_turn([3, 9], idles, |idle: &u64| {
+        let (seconds, doorbells) =
+            run_stream(SMALL_MEMORY, &format!("count={count} poll_stop_idle={}", idle * 1000))?;
+        section.record(
+            &format!("doorbells at full load, {idle} µs"),
+            "/s",
+            Lower,
+            doorbells / seconds,
+        );
+        Ok(())
+    })?;
+    runner.in_turn([3, 5], &[()], |()| {
+        let [source, sink] =
+            ["source", "sink"].map(|it| format!("workload={it} count=100000 linger"));
+        let (mut source, sink, _court) =
+            Vmm::tandem(SMALL_MEMORY).pair(WORKLOADS, &source, &sink)?;
+        source.until("pingpong: done")?;
+        let rest = || Ok(std::thread::sleep(Duration::from_millis(runner.pick([20, 1000, 3000]))));
+        let percent = cpu_percent(&[&source, &sink], rest)?;
+        section.record("CPU of both VMMs after a stream", "%", Lower, percent).target = Some(1.0);
+        Ok(())
+    })
+}

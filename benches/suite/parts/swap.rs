@@ -1,0 +1,143 @@
+//! Asynchronous page faults, on and off in turn. The swap and the cgroups are an emulated host's.
+
+use super::Job;
+use super::linux::{EXCHANGE, intervals};
+use crate::Result;
+use crate::cgroup::Cgroup;
+use crate::guest::Guest;
+use crate::report::Better::{Higher, Lower};
+use crate::report::Section;
+use crate::runner::{Runner, linux_files};
+use crate::vmm::{RAM_MIB, TANDEM, command};
+
+/// For each VMM: about half of its guest's RAM.
+const LIMIT_MIB: u64 = 70;
+/// What the guest walks through, which with its kernel is well past the limit.
+const WALKED_MIB: u64 = 70;
+/// A disk that seeks.
+const SLOW_DISK: u32 = 150;
+
+pub const JOBS: [(&str, Job); 3] = [
+    ("swap-work job", work_job),
+    ("swap-speed job", speed_job),
+    ("swap-pingpong job", pingpong_job),
+];
+
+pub fn work(runner: &Runner, section: &mut Section) -> Result {
+    runner.in_emulated_host("swap-work job", Some(SLOW_DISK), section)
+}
+
+pub fn speed(runner: &Runner, section: &mut Section) -> Result {
+    let speeds = runner.pick([&[0][..], &[50, 400, 0], &[50, 150, 400, 1000, 0]]);
+    speeds
+        .iter()
+        .try_for_each(|&reads| runner.in_emulated_host("swap-speed job", Some(reads), section))
+}
+
+pub fn pingpong(runner: &Runner, section: &mut Section) -> Result {
+    runner.in_emulated_host(
+        "swap-pingpong job",
+        Some(runner.pick([0, SLOW_DISK, SLOW_DISK])),
+        section,
+    )
+}
+
+fn squeezed(group: &Cgroup, options: &[&str], script: &str) -> Result<Guest> {
+    let [kernel, programs] = linux_files()?;
+    // Read here, so that the page cache is not counted against the limit.
+    std::fs::read(&kernel)?;
+    command(TANDEM, "doctor").output()?;
+    let mut vmm = group.command(TANDEM);
+    vmm.args([
+        "--kernel",
+        &kernel,
+        "--memory",
+        &RAM_MIB.to_string(),
+        "--share",
+        &format!("{programs}:ro"),
+    ]);
+    vmm.args(["--cmdline", "quiet mbox_pp.timeout_ms=100000", "--exec", script]).args(options);
+    Guest::start(vmm)
+}
+
+/// The pages and the sums a second, for each of `steps`.
+fn pressure(runner: &Runner, switch: &str, steps: &[&str]) -> Result<Vec<[f64; 2]>> {
+    let (group, seconds) = (Cgroup::new("bench", LIMIT_MIB)?, runner.pick([1, 6, 15]));
+    let steps = Vec::from_iter(steps.iter().map(|step| format!("{step}={seconds}"))).join(" ");
+    let mut guest = squeezed(
+        &group,
+        &["--async-pf", switch],
+        &format!("./pressure {WALKED_MIB} {steps} say=done"),
+    )?;
+    guest.until("done")?;
+    let rates = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [pages, "pages", "and", sums, ..] => Some([pages.parse().ok()?, sums.parse().ok()?]),
+        _ => None,
+    };
+    Ok(guest.after(": ").filter_map(rates).collect())
+}
+
+fn work_job(runner: &Runner, section: &mut Section) -> Result {
+    runner.in_turn([5, 9], &["on", "off"], |switch| {
+        let [[pages, sums], [alone, _]] = pressure(runner, switch, &["both", "walk"])?[..] else {
+            return Err("the guest did not report both steps".into());
+        };
+        section.record(&format!("sums, {switch}"), "/s", Higher, sums);
+        section.record(&format!("pages beside them, {switch}"), "/s", Higher, pages);
+        section.record(&format!("pages alone, {switch}"), "/s", Higher, alone);
+        Ok(())
+    })?;
+    section.ratio("sums, on", "sums, off", Higher, Some(1.178));
+    section.ratio("pages beside them, on", "pages beside them, off", Higher, None);
+    section.ratio("pages alone, on", "pages alone, off", Higher, Some(0.97));
+    Ok(())
+}
+
+fn speed_job(runner: &Runner, section: &mut Section) -> Result {
+    let reads = std::env::var("TANDEM_HOST_SWAP")?;
+    let disk = if reads == "0" { "no limit".into() } else { format!("{reads} reads/s") };
+    runner.in_turn([3, 5], &["on", "off"], |switch| {
+        let [[pages, sums]] = pressure(runner, switch, &["both"])?[..] else {
+            return Err("the guest did not report".into());
+        };
+        section.record(&format!("{disk}: sums, {switch}"), "/s", Higher, sums);
+        section.record(&format!("{disk}: pages, {switch}"), "/s", Higher, pages);
+        Ok(())
+    })?;
+    for work in ["sums", "pages"] {
+        section.ratio(
+            &format!("{disk}: {work}, on"),
+            &format!("{disk}: {work}, off"),
+            Higher,
+            None,
+        );
+    }
+    Ok(())
+}
+
+/// The guest that answers is under pressure, and the one that asks is not.
+fn pingpong_job(runner: &Runner, section: &mut Section) -> Result {
+    let iterations = runner.pick([10, 500, 5000]);
+    runner.in_turn([3, 5], &["on", "off"], |switch| {
+        let (groups, folder) =
+            ([Cgroup::new("echo", LIMIT_MIB)?, Cgroup::new("ping", 1024)?], tempfile::tempdir()?);
+        let link = folder.path().join("link").to_string_lossy().into_owned();
+        let options = ["--mbox-peer", &link, "--lock-shm", "--async-pf", switch];
+        let walk = format!(
+            "./pressure {WALKED_MIB} say=full walk=10000 | (head -1 | tq cat; sleep 10000)"
+        );
+        let _echo = squeezed(&groups[0], &options, &walk)?;
+        let exchange = format!(
+            "tq cat -l && echo {iterations} >/sys/module/mbox_pp/parameters/iterations && \
+            {EXCHANGE} | sed 's/^/stamp /' && echo done"
+        );
+        let mut ping = squeezed(&groups[1], &options, &exchange)?;
+        ping.until("done")?;
+        let stamps = ping.after("stamp ").map(|it| Ok(it.parse()?)).collect::<Result<Vec<_>>>()?;
+        section.record_times(switch, intervals(&stamps));
+        Ok(())
+    })?;
+    section.ratio("on p50", "off p50", Lower, None);
+    section.ratio("on p99", "off p99", Lower, None);
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! A balloon that is never inflated. It is there for free page reporting: the guest lends it
+//! blocks that it has freed, and the host takes their memory back.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use vm_memory::GuestMemoryMmap;
+
+use super::queues::QUEUE_SIZE;
+use super::{Backend, Identity, Queues};
+use crate::host::{Host, Result};
+
+/// After the queues to inflate and to deflate.
+const REPORTING_QUEUE: usize = 2;
+const HAS_REPORTING: u32 = 1 << 5;
+
+/// The device.
+pub struct VirtioBalloon {
+    queues: Queues,
+    host: Arc<dyn Host>,
+    reported: AtomicU64,
+}
+
+impl VirtioBalloon {
+    /// It asks the guest for nothing.
+    pub fn new(host: Arc<dyn Host>, ram: GuestMemoryMmap) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { queues: Queues::new(ram, 3)?, host, reported: 0.into() }))
+    }
+
+    /// The bytes that went back to the host, in all.
+    pub fn reported(&self) -> u64 {
+        self.reported.load(Ordering::Relaxed)
+    }
+}
+
+impl Backend for VirtioBalloon {
+    fn identity(&self) -> Identity {
+        // No pages are wanted, and none are held.
+        Identity { kind: 5, class: 0x00ff, features: HAS_REPORTING, config: vec![0; 16] }
+    }
+
+    fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
+    fn notified(&self) {
+        for queue in 0..=REPORTING_QUEUE {
+            for request in (0..QUEUE_SIZE).map_while(|_| self.queues.take(queue)) {
+                for &(address, length) in request.room.iter().filter(|_| queue == REPORTING_QUEUE) {
+                    let discarded = self.host.discard(address.0, length);
+                    self.reported.fetch_add(discarded as u64, Ordering::Relaxed);
+                }
+                self.queues.complete(request, &[]);
+            }
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Times a guest's waits for swap. KVM tells of them only through two tracepoints.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use perf_event::data::Record;
+use perf_event::events::Tracepoint;
+use perf_event::{Builder, SampleFlag, Sampler};
+use serde::Serialize;
+use tandem_link::{Signal, Worker};
+
+/// Together these keep up with 25,000 faults a second on each vCPU.
+const RING_BYTES: usize = 64 << 10;
+const DRAIN_EVERY: Duration = Duration::from_millis(50);
+/// KVM has 64 faults of a vCPU in flight. Any more have lost their ends.
+const MOST_IN_FLIGHT: usize = 8192;
+
+/// The page faults for which the guest had to wait for the host's swap.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PageFaults {
+    /// Those that are over.
+    pub count: u64,
+    /// From the fault until the vCPU had the page.
+    pub least_wait_ns: u64,
+    /// The same.
+    pub greatest_wait_ns: u64,
+    /// Waits that overlap each count in full.
+    pub total_wait_ns: u64,
+}
+
+#[derive(Default)]
+struct State {
+    /// For each vCPU: faults that begin, and faults that end.
+    samplers: Vec<[Sampler; 2]>,
+    /// By KVM's token.
+    began: HashMap<u64, u64>,
+    faults: Option<PageFaults>,
+}
+
+pub(crate) struct FaultClock {
+    tracepoints: [u64; 2],
+    state: Mutex<State>,
+}
+
+impl FaultClock {
+    /// `None` where there is nothing to time, or no way to.
+    pub(crate) fn new() -> Option<Arc<Self>> {
+        std::fs::read_to_string("/proc/swaps").ok()?.lines().nth(1)?;
+        let id = |name| {
+            let path = format!("/sys/kernel/tracing/events/kvm/kvm_async_pf_{name}/id");
+            std::fs::read_to_string(path).ok()?.trim().parse().ok()
+        };
+        let tracepoints = [id("not_present")?, id("ready")?];
+        Some(Arc::new(Self { tracepoints, state: Mutex::default() }))
+    }
+
+    /// Keeps up with the kernel until `over` is raised.
+    pub(crate) fn start(self: &Arc<Self>, over: Arc<Signal>) -> std::io::Result<Worker> {
+        let clock = self.clone();
+        Worker::spawn("tandem-faults", move || {
+            while Signal::wait_for_any([&*over], Some(Instant::now() + DRAIN_EVERY)) == 0 {
+                clock.read();
+            }
+        })
+    }
+
+    /// Call on each vCPU's thread. Without the right to trace, it does nothing.
+    pub(crate) fn watch_this_thread(&self) {
+        let open = |id| {
+            let mut builder = Builder::new(Tracepoint::with_id(id));
+            builder.include_kernel().sample(SampleFlag::TIME | SampleFlag::RAW).sample_period(1);
+            builder.enabled(true).build()?.sampled(RING_BYTES)
+        };
+        if let [Ok(begins), Ok(ends)] = self.tracepoints.map(open) {
+            let mut state = self.state.lock();
+            state.samplers.push([begins, ends]);
+            state.faults.get_or_insert_default();
+        }
+    }
+
+    /// The faults so far.
+    pub(crate) fn read(&self) -> Option<PageFaults> {
+        let State { samplers, began, faults } = &mut *self.state.lock();
+        let faults = faults.as_mut()?;
+        for [begins, ends] in samplers {
+            // Ends first, so that each one's beginning is there.
+            let ended = drain(ends);
+            began.extend(drain(begins));
+            let wait = |(token, at): (u64, u64)| Some(at.saturating_sub(began.remove(&token)?));
+            ended.into_iter().filter_map(wait).for_each(|wait| faults.add(wait));
+        }
+        if began.len() > MOST_IN_FLIGHT {
+            began.clear();
+        }
+        Some(faults.clone())
+    }
+}
+
+impl PageFaults {
+    fn add(&mut self, wait: u64) {
+        self.least_wait_ns = if self.count == 0 { wait } else { self.least_wait_ns.min(wait) };
+        self.greatest_wait_ns = self.greatest_wait_ns.max(wait);
+        self.total_wait_ns = self.total_wait_ns.saturating_add(wait);
+        self.count += 1;
+    }
+}
+
+/// Each record's token and time.
+fn drain(sampler: &mut Sampler) -> Vec<(u64, u64)> {
+    let mut found = Vec::new();
+    while let Some(record) = sampler.next_record() {
+        if let Ok(Record::Sample(sample)) = record.parse_record() {
+            // The token follows the fields that all tracepoints have.
+            let token = sample.raw().and_then(|raw| raw.get(8..)?.first_chunk().copied());
+            found.extend(token.map(u64::from_ne_bytes).zip(sample.time()));
+        }
+    }
+    found
+}

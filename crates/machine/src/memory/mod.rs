@@ -1,0 +1,158 @@
+//! The guest's RAM on the host: how it is mapped, and how much of it is where.
+
+mod faults;
+
+use std::io::{self, BufRead, BufReader};
+use std::ops::Range;
+use std::ptr::NonNull;
+
+pub(crate) use faults::FaultClock;
+pub use faults::PageFaults;
+use nix::errno::Errno;
+use nix::sys::mman::{MmapAdvise, madvise};
+use serde::Serialize;
+use tandem_devices::host::{Doing, Result};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+
+use crate::Tuning;
+
+const PAGE: usize = 4096;
+
+/// Where a guest's RAM is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// In the host's memory.
+    pub resident_bytes: u64,
+    /// In its swap.
+    pub swapped_bytes: u64,
+    /// What the guest has reported as free, in all. A page counts each time.
+    pub reported_free_bytes: u64,
+    /// `None` where the host has no swap, or does not let this process trace KVM.
+    pub page_faults: Option<PageFaults>,
+}
+
+/// Private and anonymous, the only kind for which KVM has asynchronous page faults.
+pub(crate) fn allocate(ranges: impl Iterator<Item = Range<u64>>) -> Result<GuestMemoryMmap> {
+    let action = "allocate the guest's memory";
+    let length = |at: &Range<u64>| usize::try_from(at.end - at.start).unwrap_or(usize::MAX);
+    let ranges = Vec::from_iter(ranges.map(|at| (GuestAddress(at.start), length(&at))));
+    let ram = GuestMemoryMmap::from_ranges(&ranges).map_err(io::Error::other).doing(action)?;
+    // A fork would make the guest's writes fault. Leaving a page out also keeps the kernel from
+    // merging two guests' mappings, and so their accounts.
+    advise(&ram, PAGE, MmapAdvise::MADV_DONTFORK).doing(action)?;
+    Ok(ram)
+}
+
+pub(crate) fn tune(ram: &GuestMemoryMmap, tuning: &Tuning) -> Result {
+    match tuning.huge_pages {
+        Some(true) => advise(ram, 0, MmapAdvise::MADV_HUGEPAGE).doing("ask for huge pages")?,
+        // It fails on a kernel that has none.
+        Some(false) => _ = advise(ram, 0, MmapAdvise::MADV_NOHUGEPAGE),
+        None => {}
+    }
+    if tuning.prefault {
+        let populated = advise(ram, 0, MmapAdvise::MADV_POPULATE_WRITE);
+        populated.or_else(|errno| touch_all(ram, errno)).doing("prefault the guest's memory")?;
+    }
+    Ok(())
+}
+
+/// For Linux before 5.14.
+fn touch_all(ram: &GuestMemoryMmap, errno: Errno) -> nix::Result<()> {
+    if errno != Errno::EINVAL {
+        return Err(errno);
+    }
+    for page in host_ranges(ram).flat_map(|range| range.step_by(PAGE)) {
+        let byte = std::ptr::with_exposed_provenance_mut::<u8>(page);
+        // SAFETY: the byte is in the guest's RAM, and no vCPU runs yet.
+        unsafe { byte.write_volatile(byte.read_volatile()) }
+    }
+    Ok(())
+}
+
+fn host_ranges(ram: &GuestMemoryMmap) -> impl Iterator<Item = Range<usize>> {
+    let starts = ram.iter().map(|region| (region.as_ptr().expose_provenance(), region.size()));
+    starts.map(|(start, size)| start..start + size)
+}
+
+/// For each region from `skip` on. No `advice` here changes the content.
+fn advise(ram: &GuestMemoryMmap, skip: usize, advice: MmapAdvise) -> nix::Result<()> {
+    ram.iter().filter(|region| region.size() > skip).try_for_each(|region| {
+        let start = NonNull::new(region.as_ptr().wrapping_add(skip)).ok_or(Errno::EFAULT)?;
+        // SAFETY: the range is within the region's mapping.
+        unsafe { madvise(start.cast(), region.size() - skip, advice) }
+    })
+}
+
+/// Gives whole pages back to the host, if they are RAM, and says how many bytes that was.
+pub(crate) fn discard(ram: &GuestMemoryMmap, address: u64, length: usize) -> usize {
+    let length = length / PAGE * PAGE;
+    let slice = ram.get_slice(GuestAddress(address), length).ok();
+    let start = slice.and_then(|slice| NonNull::new(slice.ptr_guard_mut().as_ptr()));
+    // SAFETY: the range is within the guest's RAM, which holds no Rust values. It turns to zeroes,
+    // which the guest could have written too. A start within a page is refused.
+    let is_gone = start
+        .is_some_and(|at| unsafe { madvise(at.cast(), length, MmapAdvise::MADV_DONTNEED) }.is_ok());
+    if is_gone { length } else { 0 }
+}
+
+/// The value of a line such as `Rss:   12 kB`, in bytes.
+pub(crate) fn kib_field(line: &str, name: &str) -> Option<u64> {
+    let kib = line.strip_prefix(name)?.split_whitespace().next()?;
+    kib.parse::<u64>().ok().map(|kib| kib << 10)
+}
+
+/// Resident and swapped bytes; zeroes without /proc.
+pub(crate) fn usage(ram: &GuestMemoryMmap) -> (u64, u64) {
+    let Ok(file) = std::fs::File::open("/proc/self/smaps") else { return (0, 0) };
+    let last_end = host_ranges(ram).map(|range| range.end).max().unwrap_or(0);
+    let (mut is_ours, mut resident, mut swapped) = (false, 0, 0);
+    for line in BufReader::new(file).split(b'\n').map_while(io::Result::ok) {
+        let line = String::from_utf8_lossy(&line);
+        let mut addresses = line.split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16));
+        if let (Some(Ok(start)), Some(Ok(end))) = (addresses.next(), addresses.next()) {
+            if start >= last_end {
+                break;
+            }
+            is_ours = host_ranges(ram).any(|it| it.start < start && end <= it.end);
+        } else if is_ours {
+            resident += kib_field(&line, "Rss:").unwrap_or(0);
+            swapped += kib_field(&line, "Swap:").unwrap_or(0);
+        }
+    }
+    (resident, swapped)
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::Bytes;
+
+    use super::*;
+
+    #[test]
+    fn neighbours_in_one_process_have_accounts_of_their_own() {
+        let small_pages = Tuning { huge_pages: Some(false), ..Tuning::default() };
+        let rams = [(); 3].map(|()| allocate(std::iter::once(0..8 << 20)).unwrap());
+        rams.iter().for_each(|ram| tune(ram, &small_pages).unwrap());
+        rams[1].write_slice(&[1; 10 * PAGE], GuestAddress(1 << 20)).unwrap();
+        touch_all(&rams[2], Errno::EINVAL).unwrap();
+        let totals = rams.each_ref().map(usage).map(|(resident, swapped)| resident + swapped);
+        assert_eq!(totals, [0, 10 * 4096, (8 << 20) - 4096]);
+    }
+
+    #[test]
+    fn only_whole_pages_of_ram_are_discarded() {
+        let ram = allocate(std::iter::once(0..4 * 4096)).unwrap();
+        ram.write_slice(&[1; 4 * PAGE], GuestAddress(0)).unwrap();
+        for (address, length) in
+            [(1, 2 * PAGE), (0, PAGE - 1), (3 * 4096, 2 * PAGE), (u64::MAX, PAGE)]
+        {
+            assert_eq!(discard(&ram, address, length), 0);
+        }
+        assert_eq!(discard(&ram, 4096, PAGE + 1), PAGE);
+        let firsts =
+            [0, 1, 2, 3].map(|page| ram.read_obj::<u8>(GuestAddress(page * 4096)).unwrap());
+        assert_eq!(firsts, [1, 0, 1, 1]);
+    }
+}

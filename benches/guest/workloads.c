@@ -71,10 +71,11 @@ static inline void copy(void *to, const void *from, size_t length)
 		((volatile uint64_t *)to)[i] = ((const uint64_t *)from)[i];
 }
 
-/* Sends count= numbered messages of size= bytes, batch= at a time. */
+/* Sends count= numbered messages of size= bytes, batch= at a time. With ring_always, as on a bare mailbox. */
 static void source(void)
 {
 	uint64_t batch = number_option("batch=", 1), left = 0, start, pause;
+	bool rings_always = option("ring_always");
 
 	open_with_policy(0);
 	pause = longest_pause();
@@ -92,6 +93,8 @@ static void source(void)
 		check(tq_reserve(&queue, &slot, size, TQ_FOREVER));
 		copy(slot, message, size);
 		check(tq_commit(&queue, size));
+		if (rings_always)
+			queue.platform->ring(&queue);
 		perhaps_pause(pause);
 	}
 	tq_end_batch(&queue);
@@ -302,7 +305,7 @@ void guest_main(const void *boot_info)
 		{ "workload=ring", ring_alone, false },
 	};
 
-	read_options(boot_info);
+	read_options(boot_info, "");
 	start_clock();
 	count = number_option("count=", 1000);
 	size = number_option("size=", 64);

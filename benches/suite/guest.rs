@@ -81,9 +81,10 @@ impl Guest {
         Ok(clock.now()?.into())
     }
 
-    /// In MiB, with the pages of the program and its libraries, but without the guest's RAM and the shared memory.
-    pub fn resident_beside(&self, ram_mib: u64) -> Result<f64> {
-        let (mut is_guests, mut total) = (false, 0);
+    /// In MiB, without the guest's RAM and the shared memory: all that is resident, and the part
+    /// that is no page of a file, which each further VMM costs again.
+    pub fn resident_beside(&self, ram_mib: u64) -> Result<[f64; 2]> {
+        let (mut is_guests, mut totals) = (false, [0; 2]);
         for line in std::fs::read_to_string(self.proc("smaps"))?.lines() {
             let kib =
                 |name| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok();
@@ -92,9 +93,11 @@ impl Guest {
             }
             // A thread's heap reserves 64 MiB, so the RAM must be larger than that.
             is_guests |= kib("Size:").is_some_and(|size| size.abs_diff(ram_mib << 10) <= 2048);
-            total += kib("Rss:").filter(|_| !is_guests).unwrap_or(0);
+            for (total, name) in totals.iter_mut().zip(["Rss:", "Anonymous:"]) {
+                *total += kib(name).filter(|_| !is_guests).unwrap_or(0);
+            }
         }
-        Ok(total as f64 / 1024.0)
+        Ok(totals.map(|kib| kib as f64 / 1024.0))
     }
 }
 

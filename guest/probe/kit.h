@@ -8,7 +8,8 @@
 #define DATA_VECTOR 0x40
 
 /* report.c: the command line, the clock, and lines that begin with "pingpong: ". */
-void read_options(const void *boot_info);
+/* Options count from the first word that holds `first`: on a software KVM, each search is slow. */
+void read_options(const void *boot_info, const char *first);
 /* What follows `prefix` on the command line, or NULL. */
 const char *option(const char *prefix);
 uint64_t number_option(const char *prefix, uint64_t otherwise);

@@ -190,7 +190,7 @@ void guest_main(const void *boot_info)
 {
 	bool is_ping;
 
-	read_options(boot_info);
+	read_options(boot_info, "pingpong");
 	is_ping = option("pingpong=ping");
 	if (!is_ping && !option("pingpong=echo"))
 		fail("say pingpong=ping or pingpong=echo");

@@ -11,9 +11,14 @@ static volatile struct {
 	int8_t shift;
 } clock __attribute__((aligned(32)));
 
-void read_options(const void *boot_info)
+void read_options(const void *boot_info, const char *first)
 {
+	const char *found;
+
 	cmdline = *(const char **)((uintptr_t)boot_info + PVH_CMDLINE);
+	for (found = option(first) ?: cmdline; found > cmdline && found[-1] != ' ';)
+		found--;
+	cmdline = found;
 }
 
 const char *option(const char *prefix)

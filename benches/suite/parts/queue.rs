@@ -11,8 +11,8 @@ use crate::vmm::{Vmm, WORKLOADS};
 
 /// What a channel has of the default shared memory.
 const SMALL_MEMORY: &str = "--shm 256K";
-/// Its rings hold 31 messages of 64 KiB.
-const LARGE_MEMORY: &str = "--shm 4M";
+/// Its rings hold 63 messages of 64 KiB.
+const LARGE_MEMORY: &str = "--shm 8M";
 
 fn has_two_cpus(runner: &Runner, section: &mut Section) -> bool {
     if runner.cpus.len() < 2 {
@@ -52,10 +52,16 @@ pub fn stream(runner: &Runner, section: &mut Section) -> Result {
         return Ok(());
     }
     let count = runner.pick([1000, 2_000_000, 5_000_000]);
-    let ways = ["policy=interrupts", "policy=adaptive", "policy=polling", "batch=16"];
-    runner.in_turn([15, 60], &ways, |way| {
+    let ways = [
+        ("interrupts", count, "policy=interrupts"),
+        ("adaptive", count, ""),
+        ("polling", count, "policy=polling"),
+        ("interrupts in batches", count, "policy=interrupts batch=16"),
+        ("adaptive in batches", count, "batch=16"),
+        ("a ring for each message", count / 100, "policy=interrupts ring_always"),
+    ];
+    runner.in_turn([15, 60], &ways, |&(name, count, way)| {
         let (seconds, doorbells) = run_stream(SMALL_MEMORY, &format!("count={count} {way}"))?;
-        let name = way.strip_prefix("policy=").unwrap_or("adaptive in batches of 16");
         section.record(name, "M/s", Higher, f64::from(count) / seconds / 1e6);
         section.record(
             &format!("{name} doorbells"),
@@ -66,6 +72,8 @@ pub fn stream(runner: &Runner, section: &mut Section) -> Result {
         Ok(())
     })?;
     section.ratio("adaptive", "interrupts", Higher, Some(1.33));
+    section.ratio("adaptive in batches", "interrupts in batches", Higher, None);
+    section.ratio("adaptive", "a ring for each message", Higher, None);
     section.ratio("adaptive doorbells", "interrupts doorbells", Lower, Some(1.0 / 6.0));
 
     let sizes =

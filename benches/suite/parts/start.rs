@@ -15,6 +15,14 @@ fn record_since(section: &mut Section, name: &str, start: Instant, end: Instant)
     section.record(name, "ms", Lower, (end - start).as_secs_f64() * 1000.0);
 }
 
+fn record_size(section: &mut Section, name: &str, guest: &Guest) -> Result {
+    let [resident, anonymous] = guest.resident_beside(RAM_MIB)?;
+    section.record(&format!("{name} resident"), "MiB", Lower, resident).target =
+        (name == "Tandem").then_some(3.0);
+    section.record(&format!("{name} resident and its own"), "MiB", Lower, anonymous);
+    Ok(())
+}
+
 /// Those of `rivals` whose program is there.
 fn present<T>(
     section: &mut Section,
@@ -42,14 +50,7 @@ pub fn probe(runner: &Runner, section: &mut Section) -> Result {
             (echo.until("pingpong: ready")?, ping.until("pingpong: first")?);
         record_since(section, &format!("{name} to the first line"), started, first_line);
         record_since(section, &format!("{name} to the first round trip"), started, answered);
-        let resident = section.record(
-            &format!("{name} resident"),
-            "MiB",
-            Lower,
-            echo.resident_beside(RAM_MIB)?,
-        );
-        resident.target = (*name == "Tandem").then_some(3.0);
-        Ok(())
+        record_size(section, name, &echo)
     })?;
     section.ratio(
         "Tandem to the first round trip",
@@ -122,14 +123,7 @@ pub fn linux(runner: &Runner, section: &mut Section) -> Result {
     runner.in_turn([7, 15], &rivals, |&(name, launch)| {
         let (started, reached, guest) = boot(launch)?;
         record_since(section, &format!("{name} to init"), started, reached);
-        let resident = section.record(
-            &format!("{name} resident"),
-            "MiB",
-            Lower,
-            guest.resident_beside(RAM_MIB)?,
-        );
-        resident.target = (name == "Tandem").then_some(3.0);
-        Ok(())
+        record_size(section, name, &guest)
     })?;
     for (name, _) in &rivals[1..] {
         let target = (*name == "QEMU microvm").then_some(0.75);

@@ -104,8 +104,7 @@ pub(crate) fn assemble(
         .then(|| VirtioBalloon::new(vm.clone(), guest.ram.clone()))
         .transpose()?;
     virtio.extend(balloon.clone().map(|it| VirtioPci::new(vm.clone(), it)).transpose()?);
-    let (vcpus, windows) =
-        guest.prepare(&kvm, &vm, cpuid, &tuning, config.cpus, serial_streams.len())?;
+    let windows = guest.describe(&cpuid, serial_streams.len())?;
 
     let mut event_loop = EventLoop::new(run.clone(), tuning.poll_events)?;
     let end_with = |ending: Ending| {
@@ -142,6 +141,7 @@ pub(crate) fn assemble(
     functions.extend(ivshmem.iter().map(|it| it.clone() as _));
     functions.extend(virtio.into_iter().map(|it| it as _));
     let bus = guest.wire(&vm, windows, serial_streams, functions)?;
+    let vcpus = guest.prepare(&kvm, &vm, cpuid, &tuning)?;
     let faults = FaultClock::new();
     let watched = Watched { ram: guest.ram, faults: faults.clone(), balloon, mailboxes, ivshmem };
     let parts = Parts { vcpus, watched, faults, bus, event_loop, vm, links, servers };

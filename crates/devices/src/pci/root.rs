@@ -103,6 +103,8 @@ impl Root {
             }
             slots.push(Slot { config, function: Some(function) });
         }
+        // Memory is mapped before any ioeventfd is bound; the other way round, KVM takes milliseconds.
+        decoders.sort_by_key(|decoder| decoder.bar.kind != BarKind::Memory64);
         let state = Mutex::new(State { address: 0, slots, decoders });
         Ok(Self { bus: Arc::downgrade(bus), windows, state })
     }

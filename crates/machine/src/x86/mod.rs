@@ -28,6 +28,7 @@ pub(crate) struct Guest {
     pub(crate) ram: GuestMemoryMmap,
     pub(crate) is_linux: bool,
     memory: u64,
+    cpus: u8,
     entry: registers::Entry,
 }
 
@@ -49,23 +50,26 @@ impl Guest {
         Ok(())
     }
 
-    /// Gives `vm` its interrupt controllers, its tables, and vCPUs that are ready to run.
+    /// Writes the tables that tell of the machine, and returns its PCI windows.
+    pub(crate) fn describe(&self, cpuid: &Cpuid, serial_ports: usize) -> Result<Windows, Error> {
+        let windows = layout::pci_windows(self.memory, cpuid.address_bits())?;
+        acpi::write_tables(&self.ram, self.cpus, serial_ports, !self.is_linux, &windows)?;
+        Ok(windows)
+    }
+
+    /// Gives `vm` its interrupt controllers, and vCPUs that are ready to run. Map its memory first:
+    /// for some milliseconds after this, KVM makes a new mapping wait.
     pub(crate) fn prepare(
         &self,
         kvm: &Kvm,
         vm: &Vm,
         mut cpuid: Cpuid,
         tuning: &Tuning,
-        cpus: u32,
-        serial_ports: usize,
-    ) -> Result<(Vec<VcpuFd>, Windows), Error> {
+    ) -> Result<Vec<VcpuFd>, Error> {
         cpuid.tune(tuning);
         if !tuning.idle_exits {
             idle_exits::disable(kvm, vm)?;
         }
-        let windows = layout::pci_windows(self.memory, cpuid.address_bits())?;
-        let cpus = u8::try_from(cpus).map_err(|error| Error::Config(error.to_string()))?;
-        acpi::write_tables(&self.ram, cpus, serial_ports, !self.is_linux, &windows)?;
         vm.fd.set_tss_address(layout::KVM_TSS).doing("place KVM's task state segment")?;
         vm.fd.create_irq_chip().doing("create the interrupt controllers")?;
         // Linux has kvmclock, and would only pay for the timer's set-up.
@@ -75,16 +79,16 @@ impl Guest {
             vm.install_routes(&Default::default())?;
         }
         let mut vcpus = Vec::new();
-        for id in 0..cpus {
+        for id in 0..self.cpus {
             let vcpu = vm.fd.create_vcpu(id.into()).doing("create a vCPU")?;
-            vcpu.set_cpuid2(&cpuid.for_vcpu(id, cpus)?).doing("set a vCPU's CPUID")?;
+            vcpu.set_cpuid2(&cpuid.for_vcpu(id, self.cpus)?).doing("set a vCPU's CPUID")?;
             registers::set_msrs(&vcpu)?;
             if id == 0 {
                 registers::enter(&vcpu, &self.ram, self.entry)?;
             }
             vcpus.push(vcpu);
         }
-        Ok((vcpus, windows))
+        Ok(vcpus)
     }
 }
 

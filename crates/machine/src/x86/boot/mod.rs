@@ -111,7 +111,8 @@ pub(super) fn load(config: &Config) -> Result<Guest, Error> {
     }
     put(&ram, layout::CMDLINE, &cmdline)?;
     put(&ram, layout::BOOT_INFO, &info)?;
-    Ok(Guest { ram, is_linux: image.is_linux, memory: config.memory, entry: image.entry })
+    let cpus = u8::try_from(config.cpus).map_err(|error| Error::Config(error.to_string()))?;
+    Ok(Guest { ram, is_linux: image.is_linux, memory: config.memory, cpus, entry: image.entry })
 }
 
 fn with_initrd(

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tandem_machine::{Config, Machine};
 
+use crate::sandbox::new_sandbox;
 use crate::{Error, Ivshmem, Link, Share, StopToken, Trace, Vm};
 
 /// Describes a guest; made by [`Vm::builder`]. Nothing is checked before [`start`](Self::start).
@@ -100,8 +101,17 @@ impl Builder {
         self
     }
 
+    /// Confines each thread of this guest to the system calls and the files that it needs, and
+    /// ends the run at a forbidden call. Your own threads stay free. It installs a handler for
+    /// SIGSYS, and is off by default.
+    pub fn sandbox(mut self, is_on: bool) -> Self {
+        self.0.sandbox = is_on;
+        self
+    }
+
     /// Loads the kernel, joins the links and starts the guest.
     pub fn start(&self) -> Result<Vm, Error> {
-        Machine::start(&self.0).map(Vm::new).map_err(Error::from_machine)
+        let start = || Machine::start(&self.0).map(Vm::new).map_err(Error::from_machine);
+        if self.0.sandbox { new_sandbox(&self.0.grants())?.around(start) } else { start() }
     }
 }

@@ -16,15 +16,17 @@
 //! | link across processes | [`Link::socket`] |
 //! | link many guests, or QEMU | [`Ivshmem`], [`Broker`], [`IvshmemPeer`] |
 //! | make it quicker | [`Builder::low_latency`], [`Builder::pin`], [`Vm::tuning`] |
+//! | run a stranger's guest | [`Builder::sandbox`] |
 //! | see what happened | [`Outcome`], [`Vm::stats`], [`Vm::mailboxes`], [`Trace`] |
 //!
 //! Every wait takes a timeout; `Duration::MAX` is none. The library never exits the process,
 //! prints, or touches the terminal.
 //!
-//! # The one signal
+//! # Signals
 //!
 //! Tandem sends `SIGRTMIN + 7` to its own vCPU threads to get them out of the guest. If the
 //! program has no handler for that signal, starting a guest installs one that does nothing.
+//! A sandbox also takes `SIGSYS`.
 
 mod agent;
 mod builder;
@@ -40,6 +42,7 @@ mod outcome;
 mod pair;
 mod peer;
 pub mod queue;
+mod sandbox;
 mod share;
 mod stop;
 mod trace;
@@ -58,6 +61,7 @@ pub use link::{Link, Side};
 pub use outcome::Outcome;
 pub use pair::{Pair, PairBuilder};
 pub use peer::{Activity, HostPeer};
+pub use sandbox::{Confinement, ProcessSandbox};
 pub use share::Share;
 pub use stop::StopToken;
 pub use tandem_devices::ivshmem::IvshmemStats;

@@ -7,7 +7,9 @@ use stats::{Change, Estimate, change, percentile};
 
 #[test]
 fn the_spread_takes_the_ranks_of_the_sign_test() {
-    for (count, low, high) in [(1, 1, 1), (5, 1, 5), (8, 1, 8), (9, 2, 8), (25, 8, 18), (100, 40, 61)] {
+    for (count, low, high) in
+        [(1, 1, 1), (5, 1, 5), (8, 1, 8), (9, 2, 8), (25, 8, 18), (100, 40, 61)]
+    {
         let values = Vec::from_iter((1..=count).rev().map(f64::from));
         let [low, high, median] = [low.into(), high.into(), f64::from(count + 1) / 2.0];
         assert_eq!(Estimate::of(&values), Estimate { median, low, high });

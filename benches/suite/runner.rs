@@ -96,13 +96,15 @@ impl Runner {
         let slow =
             format!("it takes minutes in an emulated host; run `cargo bench -- {}`", part.name);
         eprintln!("{} …", part.name);
+        let skip = |section: &mut Section, why: &dyn std::fmt::Display| {
+            section.not_run("all", why);
+            Ok(())
+        };
         let result = match (part.place, &self.host) {
-            (Place::Here, Err(why)) => Ok(section.not_run("all", why)),
+            (Place::Here, Err(why)) => skip(&mut section, why),
             (Place::Here, Ok(_)) => (part.run)(self, &mut section),
             (Place::Linux, _) if runs_linux => (part.run)(self, &mut section),
-            (Place::Linux | Place::OwnHosts, _) if !is_asked_for => {
-                Ok(section.not_run("all", slow))
-            }
+            (Place::Linux | Place::OwnHosts, _) if !is_asked_for => skip(&mut section, &slow),
             (Place::Linux, _) => self.in_emulated_host(part.name, None, &mut section),
             (Place::OwnHosts, _) => (part.run)(self, &mut section),
         };

@@ -1,11 +1,14 @@
 //! `tandem broker`: an ivshmem server, until a signal ends it.
 
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::mpsc;
 
 use clap::Args;
-use tandem::{Broker, BrokerBuilder};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tandem::{Broker, BrokerBuilder, ProcessSandbox};
 
+use crate::sandbox::SandboxOptions;
 use crate::status::{CommandResult, Verdict};
 use crate::{signals, stdio, values};
 
@@ -22,26 +25,43 @@ pub struct Options {
     /// Keep the memory in FILE, for other programs to map
     #[arg(long, value_name = "FILE")]
     memory_file: Option<PathBuf>,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
 }
 
 enum News {
     Refusal(tandem::Error),
+    Violation,
     End(Verdict),
 }
 
 pub fn main(options: &Options) -> CommandResult {
+    let builder = Broker::builder(&options.socket).vectors(options.vectors);
+    let builder = options.shm.into_iter().fold(builder, BrokerBuilder::shm_bytes);
+    let builder = options.memory_file.iter().fold(builder, BrokerBuilder::memory_file);
+    let confinement = options.sandbox.enter(ProcessSandbox::default().broker(&builder))?;
     // The broker's thread must not wait for standard error, so a refusal may go unsaid.
     let (sender, news) = mpsc::sync_channel(16);
     let on_signal = sender.clone();
     signals::watch(move |signal| _ = on_signal.send(News::End(Verdict::signalled(signal))))?;
-    let builder = Broker::builder(&options.socket).vectors(options.vectors);
-    let builder = options.shm.into_iter().fold(builder, BrokerBuilder::shm_bytes);
-    let builder = options.memory_file.iter().fold(builder, BrokerBuilder::memory_file);
+    if let Some(confinement) = confinement {
+        let on_violation = sender.clone();
+        stdio::spawn("sandbox", move || {
+            while confinement.check().is_ok() {
+                let _ = poll(
+                    &mut [PollFd::new(confinement.as_fd(), PollFlags::POLLIN)],
+                    PollTimeout::NONE,
+                );
+            }
+            let _ = on_violation.send(News::Violation);
+        })?;
+    }
     let _broker = builder.on_refusal(move |why| _ = sender.try_send(News::Refusal(why))).start()?;
     stdio::say(&format!("serving ivshmem at {}", options.socket.display()));
     loop {
         match news.recv()? {
             News::Refusal(why) => stdio::say(&format!("a client was {why}")),
+            News::Violation => crate::sandbox::check()?,
             News::End(verdict) => return Ok(verdict.status),
         }
     }

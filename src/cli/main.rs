@@ -10,6 +10,7 @@ mod peer;
 mod pingpong;
 mod report_file;
 mod run;
+mod sandbox;
 mod signals;
 mod status;
 mod stdio;

@@ -7,8 +7,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use tandem::{Builder, Outcome, StopToken, Trace, Vm};
+use tandem::{Builder, Outcome, ProcessSandbox, StopToken, Trace, Vm};
 
+use crate::sandbox::SandboxOptions;
 use crate::status::{CommandResult, Verdict};
 use crate::{report_file, signals, stdio, values};
 
@@ -34,6 +35,8 @@ pub struct RunOptions {
     /// Write mailbox events to FILE for Perfetto; two ends may name the same file
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
 }
 
 enum News {
@@ -71,11 +74,13 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// Call before any thread exists.
+    /// Enters `sandbox`. Call before any thread exists.
     pub fn new<'a>(
         options: &RunOptions,
         inputs: impl Iterator<Item = &'a PathBuf>,
+        sandbox: ProcessSandbox,
     ) -> CommandResult<Self> {
+        options.sandbox.enter(options.trace.iter().fold(sandbox, ProcessSandbox::output))?;
         let (sender, news) = mpsc::channel();
         let reporter = Reporter { news: sender, stop: StopToken::new()? };
         let on_signal = reporter.clone();

@@ -3,13 +3,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use tandem_link::ivshmem::{self, BrokerOptions};
+use tandem_sandbox::{Access, Grant};
 
-use crate::Error;
+use crate::sandbox::new_sandbox;
+use crate::{Confinement, Error};
 
 /// An ivshmem server on a thread, for up to 256 Tandem and QEMU clients of this user.
 ///
 /// Dropping it removes the socket. Its clients go on with the peers that they have.
-pub struct Broker(ivshmem::Broker);
+pub struct Broker(ivshmem::Broker, Option<Confinement>);
 
 /// Describes a [`Broker`]; made by [`Broker::builder`].
 #[derive(Clone)]
@@ -17,6 +19,7 @@ pub struct Broker(ivshmem::Broker);
 pub struct BrokerBuilder {
     socket: PathBuf,
     options: BrokerOptions,
+    sandbox: bool,
 }
 
 impl Broker {
@@ -28,12 +31,17 @@ impl Broker {
             memory_file: None,
             on_refusal: Arc::new(|_| {}),
         };
-        BrokerBuilder { socket: socket.into(), options }
+        BrokerBuilder { socket: socket.into(), options, sandbox: false }
     }
 
     /// The number of clients now.
     pub fn peers(&self) -> usize {
         self.0.peers()
+    }
+
+    /// With [`BrokerBuilder::sandbox`], tells of a forbidden call.
+    pub fn confinement(&self) -> Option<&Confinement> {
+        self.1.as_ref()
     }
 }
 
@@ -64,9 +72,24 @@ impl BrokerBuilder {
         self
     }
 
+    /// Confines the broker's thread, as [`Builder::sandbox`](crate::Builder::sandbox) does a guest's.
+    pub fn sandbox(mut self, is_on: bool) -> Self {
+        self.sandbox = is_on;
+        self
+    }
+
+    pub(crate) fn grants(&self) -> Vec<Grant> {
+        let memory =
+            self.options.memory_file.clone().map(|path| Grant(path, Access::WritePrivately));
+        memory.into_iter().chain([Grant(self.socket.clone(), Access::Socket)]).collect()
+    }
+
     /// Clients can connect when this returns.
     pub fn start(&self) -> Result<Broker, Error> {
-        ivshmem::Broker::start(&self.socket, self.options.clone()).map(Broker).map_err(|source| {
+        let sandbox = self.sandbox.then(|| new_sandbox(&self.grants())).transpose()?;
+        let start = || ivshmem::Broker::start(&self.socket, self.options.clone());
+        let started = sandbox.clone().map_or_else(start, |sandbox| sandbox.around(start));
+        started.map(|broker| Broker(broker, sandbox.map(Confinement))).map_err(|source| {
             Error::from_machine(tandem_machine::Error::Link {
                 link: format!("broker {}", self.socket.display()),
                 source,

@@ -15,6 +15,7 @@ mod pair_command;
 mod pci;
 mod peer_command;
 mod queue;
+mod sandbox;
 #[path = "../support/mod.rs"]
 mod support;
 mod trace;

@@ -41,6 +41,25 @@ pub fn floor(runner: &Runner, section: &mut Section) -> Result {
     Ok(())
 }
 
+pub fn sandbox(runner: &Runner, section: &mut Section) -> Result {
+    let ways = [("confined", ""), ("free", "--no-sandbox")];
+    let rival = |mode, (name, option)| {
+        (format!("{mode}, {name}"), Vmm::tandem(&format!("--mode {mode} {option}")))
+    };
+    let rivals =
+        Vec::from_iter(MODES.into_iter().flat_map(|mode| ways.map(|way| rival(mode, way))));
+    race(runner, section, [15, 60], runner.pick([10, 500, 1000]), &rivals)?;
+    for [confined, free] in rivals.as_chunks().0 {
+        section.ratio(
+            &format!("{} p50", confined.0),
+            &format!("{} p50", free.0),
+            Lower,
+            Some(1.05),
+        );
+    }
+    Ok(())
+}
+
 /// Each mode, and whether the host and the guest poll. The smoke test takes each value once.
 pub fn polling_settings(runner: &Runner) -> Vec<(String, Mode, bool, bool)> {
     let switches = [(false, false), (true, false), (false, true), (true, true)];

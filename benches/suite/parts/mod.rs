@@ -39,6 +39,7 @@ pub const ALL: &[Part] = &[
     part("floor", Place::Here, latency::floor, "Round trips beside the floor and QEMU"),
     part("table", Place::Here, latency::table, "Round trips by halt polling"),
     part("low-latency", Place::Here, latency::low_latency, "--low-latency beside the defaults"),
+    part("sandbox", Place::Here, latency::sandbox, "Round trips with and without the sandbox"),
     part("doorbell", Place::Here, latency::doorbell, "A doorbell's cost to the sender"),
     part("sweep-channels", Place::Here, sweeps::channels, "Round trips by channels in use"),
     part("sweep-placement", Place::Here, sweeps::placement, "Round trips by pinning and load"),

@@ -156,7 +156,10 @@ pub fn idle(runner: &Runner, section: &mut Section) -> Result {
         let (mut source, sink, _court) =
             Vmm::tandem(SMALL_MEMORY).pair(WORKLOADS, &source, &sink)?;
         source.until("pingpong: done")?;
-        let rest = || Ok(std::thread::sleep(Duration::from_millis(runner.pick([20, 1000, 3000]))));
+        let rest = || {
+            std::thread::sleep(Duration::from_millis(runner.pick([20, 1000, 3000])));
+            Ok(())
+        };
         let percent = cpu_percent(&[&source, &sink], rest)?;
         section.record("CPU of both VMMs after a stream", "%", Lower, percent).target = Some(1.0);
         Ok(())

@@ -22,4 +22,5 @@ pub use memory::{SharedMemory, check_shm_size};
 pub use signal::Signal;
 pub use size::Size;
 pub use socket::{Patience, PrivateListener, connect_private, join};
+pub use tandem_sandbox::Role;
 pub use worker::Worker;

@@ -4,16 +4,17 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tandem_sandbox::Role;
 
 /// A thread that something outside this process may keep blocked. Tell it to end, then drop this:
 /// that joins it, or after three seconds leaves it behind.
 pub struct Worker(Option<(JoinHandle<()>, Mutex<Receiver<()>>)>);
 
 impl Worker {
-    /// Starts `work`.
-    pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+    /// Starts `work`, confined to `role` if a sandbox is in force.
+    pub fn spawn(name: &str, role: Role, work: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         let (alive, gone) = mpsc::channel();
-        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+        let thread = tandem_sandbox::spawn(name, role, move || {
             work();
             drop(alive);
         })?;

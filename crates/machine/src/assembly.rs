@@ -114,6 +114,9 @@ pub(crate) fn assemble(
     if let Some(deadline) = deadline {
         event_loop.at(deadline, end_with(Ending::TimedOut))?;
     }
+    if let Some(sandbox) = tandem_sandbox::Sandbox::current() {
+        event_loop.end_at_violation(sandbox)?;
+    }
     if let Some(stop) = &config.stop {
         event_loop.watch(stop.clone(), end_with(Ending::Stopped))?;
     }

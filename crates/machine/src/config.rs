@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 use tandem_devices::mailbox::Mode;
 use tandem_link::ivshmem::{self, Client, Connection};
 use tandem_link::{LocalLink, Membership, Patience, Request, Signal, Size};
+use tandem_sandbox::{Access, Grant};
 
+use crate::memory::FaultClock;
 use crate::tuning::Needs;
-use crate::{Error, ShareConfig, Trace, Wishes};
+use crate::{Error, ShareConfig, Trace, Wishes, x86};
 
 const MAX_CPUS: u32 = 64;
 const MIN_MEMORY: u64 = 2 << 20;
@@ -49,6 +51,8 @@ pub struct Config {
     pub trace: Option<Arc<Trace>>,
     /// How it is to be tuned.
     pub tuning: Wishes,
+    /// Confine its threads, whether or not the process is.
+    pub sandbox: bool,
 }
 
 impl Config {
@@ -70,11 +74,35 @@ impl Config {
             shares: Vec::new(),
             trace: None,
             tuning: Wishes::default(),
+            sandbox: false,
         }
     }
 
     pub(crate) fn has_agent(&self, is_linux: bool) -> bool {
         self.agent && is_linux
+    }
+
+    /// The files that it needs in a sandbox.
+    pub fn grants(&self) -> Vec<Grant> {
+        let named = |path: &str, access| Grant(path.into(), access);
+        let mut grants =
+            vec![named("/dev/kvm", Access::Control), named("/proc/self", Access::Statistics)];
+        let modules = self.initrd.iter().flat_map(|list| x86::module_files(list));
+        let inputs = modules.chain([self.kernel.clone()]).filter(|path| !path.is_dir());
+        grants.extend(inputs.map(|path| Grant(path, Access::Read)));
+        grants.extend(self.tuning.host_files().iter().map(|path| named(path, Access::Read)));
+        grants.extend(FaultClock::grants());
+        grants.extend(self.shares.iter().map(|share| {
+            Grant(
+                share.folder.clone(),
+                if share.read_only { Access::ReadShare } else { Access::WriteShare },
+            )
+        }));
+        grants.extend(self.links.iter().filter_map(|link| match &link.meeting {
+            Meeting::Socket(path) => Some(Grant(path.clone(), Access::Socket)),
+            Meeting::Local(_) => None,
+        }));
+        grants
     }
 
     pub(crate) fn needs(&self) -> Needs {

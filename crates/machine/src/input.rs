@@ -21,12 +21,15 @@ pub(crate) struct Input {
 impl Input {
     pub(crate) fn open(role: &'static str, path: &Path) -> Result<Self, Error> {
         let refuse = |problem: String| Error::Input { role, path: path.into(), problem };
+        // Before the open, which a sandbox would refuse with a worse reason.
+        if path.is_dir() {
+            return Err(refuse("it is a directory".into()));
+        }
         // Opening a FIFO would otherwise wait for a writer.
         let opened = OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path);
         let file = opened.map_err(|error| refuse(error.to_string()))?;
         let metadata = file.metadata().map_err(|error| refuse(error.to_string()))?;
         let problem = match metadata.len() {
-            _ if metadata.is_dir() => "it is a directory",
             _ if !metadata.is_file() => "it is not a regular file",
             0 => "it is empty",
             size => return Ok(Self { role, path: path.into(), file, size }),

@@ -1,7 +1,7 @@
 //! A machine's life: set-up on the caller's thread, then run and teardown on its own.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -10,6 +10,7 @@ use tandem_devices::host::Doing;
 use tandem_devices::mailbox::Mailbox;
 use tandem_devices::stream::Stream;
 use tandem_link::Signal;
+use tandem_sandbox::{Role, Sandbox};
 
 use crate::assembly::{AgentPorts, Handles, Parts, Watched, assemble};
 use crate::kvm::vcpu::{Registers, Vcpus};
@@ -43,6 +44,7 @@ impl Machine {
     /// Returns once the links are joined.
     pub fn start(config: &Config) -> Result<Self, Error> {
         let deadline = config.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Vcpus::prepare_process()?;
         let (mut parts, handles) = assemble(config, deadline)?;
         let shared = Arc::new(Shared {
             handles,
@@ -52,7 +54,7 @@ impl Machine {
             ended: Condvar::new(),
         });
         let (owner, stop) = (shared.clone(), config.stop.clone());
-        let thread = std::thread::Builder::new().name("tandem-events".into()).spawn(move || {
+        let thread = tandem_sandbox::spawn("tandem-events", Role::Events, move || {
             let run = &owner.handles.run;
             run.guard(|| {
                 owner.run(&mut parts, deadline, stop.as_deref()).unwrap_or_else(|e| run.end(e))
@@ -171,12 +173,13 @@ impl Shared {
         if !self.awaits_peers.load(Ordering::Acquire) || meetings.all(has_peer) {
             self.awaits_peers.store(false, Ordering::Release);
             for (index, vcpu) in parts.vcpus.drain(..).enumerate() {
-                let (cpu, faults) = (tuning.vcpu_cpus.get(index).copied(), parts.faults.clone());
+                let (cpu, (sender, id)) = (tuning.vcpu_cpus.get(index).copied(), mpsc::channel());
                 let prepare = move || {
-                    faults.inspect(|clock| clock.watch_this_thread());
+                    let _ = sender.send(nix::unistd::gettid());
                     pin_this_thread(cpu.as_slice())
                 };
                 self.vcpus.spawn(vcpu, parts.bus.clone(), run.clone(), prepare)?;
+                parts.faults.iter().zip(id).for_each(|(clock, thread)| clock.watch(thread));
             }
         }
         let reader = parts.faults.as_ref().map(|clock| clock.start(run.over.clone())).transpose();
@@ -195,6 +198,8 @@ impl Shared {
         let last = self.stats();
         *self.phase.lock() = Phase::Ending(last.clone());
         drop(parts);
+        // It overrules an ending that it may have caused, or that came first.
+        let ending = Sandbox::current().and_then(|it| Ending::of_violation(&it)).unwrap_or(ending);
         *self.phase.lock() = Phase::Ended(last, ending);
         self.ended.notify_all();
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use tandem::{Pair, PairBuilder, Vm};
+use tandem::{Pair, PairBuilder, ProcessSandbox, Vm};
 
 use crate::exec;
 use crate::guest_options::GuestOptions;
@@ -31,6 +31,8 @@ pub fn main(options: &Options) -> CommandResult {
     let mut cases = NAMES.map(|name| Case { name, ..Case::default() });
     let failure = run(options, &guests, &mut cases)
         .unwrap_or_else(|error| Some((None, Verdict::failed(error))));
+    let failure =
+        crate::sandbox::check().map_or_else(|why| Some((None, Verdict::failed(why))), |()| failure);
 
     if let Some((guest, verdict)) = &failure {
         stdio::say(&guest.map_or(verdict.message.clone(), |it| {
@@ -55,7 +57,6 @@ fn run(
     cases: &mut [Case; 2],
 ) -> CommandResult<Failure> {
     let inputs = guests.iter().flat_map(GuestOptions::inputs);
-    let mut supervisor = Supervisor::new(&options.run, inputs.clone())?;
     let mut logs = [None, None];
     if let Some(folder) = &options.log_dir {
         std::fs::create_dir_all(folder).map_err(|error| cannot_write(folder, error))?;
@@ -64,10 +65,10 @@ fn run(
                 Some(ReportFile::create(&folder.join(name).with_extension("log"), inputs.clone())?);
         }
     }
-    let [a, b] = [0, 1].map(|side| {
-        let guest = options.tuning.half(side).apply(guests[side].builder());
-        supervisor.adopt(guest.lossless_console(true))
-    });
+    let builders = [0, 1].map(|side| options.tuning.half(side).apply(guests[side].builder()));
+    let sandbox = builders.iter().fold(ProcessSandbox::default(), ProcessSandbox::guest);
+    let mut supervisor = Supervisor::new(&options.run, inputs, sandbox)?;
+    let [a, b] = builders.map(|guest| supervisor.adopt(guest.lossless_console(true)));
     let [mode_a, mode_b] = guests.each_ref().map(|guest| guest.mode.unwrap_or_default());
     let pair = options
         .run

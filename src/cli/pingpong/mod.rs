@@ -17,6 +17,7 @@ use std::time::Duration;
 use clap::Args;
 use tandem::{Broker, Host};
 
+use crate::sandbox::SandboxOptions;
 use crate::status::{self, CommandResult, Verdict};
 use crate::tuning::{CHOICE, TuningOptions};
 use crate::{signals, stdio, values};
@@ -49,6 +50,8 @@ pub struct Options {
     /// Give a row up after this time
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
     timeout: Duration,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
     #[command(flatten)]
     tuning: TuningOptions,
 }
@@ -168,6 +171,7 @@ impl Court<'_> {
             &path.mode().to_string(),
         ]);
         command.args(self.options.tuning.half(role as usize).arguments());
+        command.args(self.options.sandbox.no_sandbox.then_some("--no-sandbox"));
         command.args(["--timeout", &timeout.as_secs_f64().to_string()]);
         let cmdline = format!("quiet pingpong_iterations={iterations}{}", path.argument());
         command.args(["--cmdline", &cmdline]);

@@ -36,7 +36,7 @@ impl ControlSocket {
     pub fn serve(self, vm: Arc<Vm>, reporter: Reporter) -> CommandResult<Serving> {
         let stop = Arc::new(Signal::new()?);
         let (stopped, clients) = (stop.clone(), Arc::new(()));
-        let worker = Worker::spawn("tandem-control", move || {
+        let worker = Worker::spawn("tandem-control", tandem_link::Role::Process, move || {
             let failed =
                 |error| reporter.interrupt(Verdict::failed(format!("control socket: {error}")));
             while let Ok(Some(stream)) = self.0.accept(&stopped).map_err(failed) {

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use clap::{ArgGroup, Args};
 use serde::Serialize;
-use tandem::{Builder, Outcome, Stats, Tuning, Vm};
+use tandem::{Builder, Outcome, ProcessSandbox, Stats, Tuning, Vm};
 
 use crate::exec;
 use crate::guest_options::GuestOptions;
@@ -71,6 +71,7 @@ pub fn main(options: &Options) -> CommandResult {
         options.result.as_ref().map(|path| ReportFile::create(path, options.guest.inputs()));
     let result_file = result_file.transpose()?;
     let (verdict, vm) = run(options).unwrap_or_else(|error| (Verdict::failed(error), None));
+    let verdict = crate::sandbox::check().map_or_else(Verdict::failed, |()| verdict);
     if verdict.needs_words() {
         stdio::say(&verdict.message);
     }
@@ -87,8 +88,6 @@ pub fn main(options: &Options) -> CommandResult {
 }
 
 fn run(options: &Options) -> CommandResult<(Verdict, Option<Arc<Vm>>)> {
-    let mut supervisor = Supervisor::new(&options.run, options.guest.inputs())?;
-    let control = options.control.as_deref().map(ControlSocket::bind).transpose()?;
     let links = options
         .mbox_peer
         .iter()
@@ -98,6 +97,12 @@ fn run(options: &Options) -> CommandResult<(Verdict, Option<Arc<Vm>>)> {
     let devices =
         options.ivshmem.iter().map(|it| it.device(options.guest.mode.unwrap_or_default()));
     let builder = options.tuning.apply(devices.fold(builder, Builder::ivshmem));
+    let sandbox = options
+        .control
+        .iter()
+        .fold(ProcessSandbox::default().guest(&builder), ProcessSandbox::socket);
+    let mut supervisor = Supervisor::new(&options.run, options.guest.inputs(), sandbox)?;
+    let control = options.control.as_deref().map(ControlSocket::bind).transpose()?;
     let shows_console = options.guest.exec.is_none() || options.run.verbose;
     let vm = match supervisor.adopt(builder.lossless_console(shows_console)).start() {
         Ok(vm) => Arc::new(vm),

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tandem_link::{Signal, Worker};
+use tandem_link::{Role, Signal, Worker};
 use vm_memory::GuestMemoryMmap;
 
 use super::share_guard::GuardedServer;
@@ -39,7 +39,7 @@ impl VirtioShare {
         let shared =
             Arc::new(Shared { queues: Queues::new(ram, 1)?, has_work, is_ending: false.into() });
         let served = shared.clone();
-        let worker = Worker::spawn("tandem-9p", move || {
+        let worker = Worker::spawn("tandem-9p", Role::Share, move || {
             let Shared { queues, has_work, is_ending } = &*served;
             while !is_ending.load(Ordering::Acquire) {
                 if let Some(request) = queues.take(0) {

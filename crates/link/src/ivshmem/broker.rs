@@ -69,7 +69,9 @@ impl Broker {
             retry_at: None,
         };
         let (stopped, count) = (stop.clone(), peers.clone());
-        let worker = Worker::spawn("tandem-broker", move || server.run(&stopped, &count));
+        let worker = Worker::spawn("tandem-broker", crate::Role::Socket, move || {
+            server.run(&stopped, &count)
+        });
         Ok(Self { stop, peers, _worker: worker.doing("start the broker's thread")? })
     }
 

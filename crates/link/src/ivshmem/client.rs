@@ -15,7 +15,7 @@ use super::{MEMORY, OUT_OF_DESCRIPTORS, TOO_MANY_PEERS, VERSION, check_vectors};
 use crate::error::Doing;
 use crate::signal::poll_until;
 use crate::socket::{MAGIC, connect};
-use crate::{Error, Patience, SharedMemory, Signal, Worker, fds};
+use crate::{Error, Patience, Role, SharedMemory, Signal, Worker, fds};
 
 /// For a server that is just starting, and for one that gives no vectors.
 const GRACE: Duration = Duration::from_secs(2);
@@ -111,7 +111,7 @@ impl Client {
 
         let stop = Arc::new(Signal::new().doing("create an eventfd")?);
         let (follower, stopped) = (client.clone(), stop.clone());
-        let worker = Worker::spawn("tandem-ivshmem", move || {
+        let worker = Worker::spawn("tandem-ivshmem", Role::Socket, move || {
             while !stopped.is_raised() && follower.catch_up() {
                 let fds = [stream.as_fd(), stopped.as_fd()];
                 let _ =

@@ -37,8 +37,8 @@ pub(super) fn start(
         callers: Vec::new(),
     };
     // A hostile peer shares the listening socket's flags, and can make `accept` block.
-    let worker =
-        Worker::spawn("tandem-link", move || server.run()).doing("start the link's thread")?;
+    let worker = Worker::spawn("tandem-link", tandem_sandbox::Role::Socket, move || server.run())
+        .doing("start the link's thread")?;
     Ok(Membership::new(end, move || {
         leave.raise();
         drop(worker);

@@ -82,5 +82,10 @@ pub(super) fn probe(kvm: &Kvm) -> Vec<Capability> {
             x86::idle_exits::can_disable(kvm),
             "only --idle-exits off needs it",
         ),
+        optional(
+            "Landlock",
+            tandem_sandbox::kernel_has_landlock(),
+            "the sandbox confines system calls, but not files; boot with landlock in lsm=",
+        ),
     ]
 }

@@ -10,6 +10,7 @@ use nix::libc::{EAGAIN, EINTR};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tandem_devices::bus::Bus;
 use tandem_devices::host::{Doing, Result};
+use tandem_sandbox::Role;
 
 use super::exit::{self, Next};
 use super::kick;
@@ -46,6 +47,11 @@ pub(crate) struct Vcpus {
 }
 
 impl Vcpus {
+    /// Call once before [`Self::spawn`], on a thread that no sandbox confines to its role.
+    pub(crate) fn prepare_process() -> Result {
+        kick::install()
+    }
+
     /// The new thread calls `prepare` first.
     pub(crate) fn spawn(
         self: &Arc<Self>,
@@ -54,20 +60,18 @@ impl Vcpus {
         run: Arc<Run>,
         prepare: impl FnOnce() -> Result + Send + 'static,
     ) -> Result {
-        kick::install()?;
         let mut threads = self.threads.lock();
         let (index, is_in_guest) = (threads.len(), Arc::new(AtomicBool::new(false)));
         let (vcpus, flag) = (self.clone(), is_in_guest.clone());
-        let handle =
-            std::thread::Builder::new().name(format!("tandem-vcpu{index}")).spawn(move || {
-                run.guard(|| {
-                    prepare()
-                        .and_then(|()| vcpus.drive(index, &mut vcpu, &flag, &bus, &run))
-                        .unwrap_or_else(|e| run.end(e))
-                });
-                vcpus.threads.lock()[index].phase = Phase::Done;
-                vcpus.changed.notify_all();
+        let handle = tandem_sandbox::spawn(&format!("tandem-vcpu{index}"), Role::Vcpu, move || {
+            run.guard(|| {
+                prepare()
+                    .and_then(|()| vcpus.drive(index, &mut vcpu, &flag, &bus, &run))
+                    .unwrap_or_else(|e| run.end(e))
             });
+            vcpus.threads.lock()[index].phase = Phase::Done;
+            vcpus.changed.notify_all();
+        });
         threads.push(Thread {
             handle: handle.doing("start a vCPU's thread")?,
             phase: Phase::Running,

@@ -9,8 +9,11 @@ use perf_event::data::Record;
 use perf_event::events::Tracepoint;
 use perf_event::{Builder, SampleFlag, Sampler};
 use serde::Serialize;
-use tandem_link::{Signal, Worker};
+use tandem_link::{Role, Signal, Worker};
+use tandem_sandbox::{Access, Grant};
 
+const SWAPS: &str = "/proc/swaps";
+const TRACEPOINTS: &str = "/sys/kernel/tracing/events/kvm";
 /// Together these keep up with 25,000 faults a second on each vCPU.
 const RING_BYTES: usize = 64 << 10;
 const DRAIN_EVERY: Duration = Duration::from_millis(50);
@@ -45,12 +48,23 @@ pub(crate) struct FaultClock {
     state: Mutex<State>,
 }
 
+fn has_swap() -> bool {
+    std::fs::read_to_string(SWAPS).is_ok_and(|table| table.lines().count() > 1)
+}
+
 impl FaultClock {
+    /// What [`Self::new`] needs in a sandbox.
+    pub(crate) fn grants() -> impl Iterator<Item = Grant> {
+        let grants =
+            [Grant(SWAPS.into(), Access::Read), Grant(TRACEPOINTS.into(), Access::Tracepoints)];
+        has_swap().then_some(grants).into_iter().flatten()
+    }
+
     /// `None` where there is nothing to time, or no way to.
     pub(crate) fn new() -> Option<Arc<Self>> {
-        std::fs::read_to_string("/proc/swaps").ok()?.lines().nth(1)?;
+        has_swap().then_some(())?;
         let id = |name| {
-            let path = format!("/sys/kernel/tracing/events/kvm/kvm_async_pf_{name}/id");
+            let path = format!("{TRACEPOINTS}/kvm_async_pf_{name}/id");
             std::fs::read_to_string(path).ok()?.trim().parse().ok()
         };
         let tracepoints = [id("not_present")?, id("ready")?];
@@ -60,19 +74,19 @@ impl FaultClock {
     /// Keeps up with the kernel until `over` is raised.
     pub(crate) fn start(self: &Arc<Self>, over: Arc<Signal>) -> std::io::Result<Worker> {
         let clock = self.clone();
-        Worker::spawn("tandem-faults", move || {
+        Worker::spawn("tandem-faults", Role::Plain, move || {
             while Signal::wait_for_any([&*over], Some(Instant::now() + DRAIN_EVERY)) == 0 {
                 clock.read();
             }
         })
     }
 
-    /// Call on each vCPU's thread. Without the right to trace, it does nothing.
-    pub(crate) fn watch_this_thread(&self) {
+    /// Call with each vCPU's thread. Without the right to trace, it does nothing.
+    pub(crate) fn watch(&self, thread: nix::unistd::Pid) {
         let open = |id| {
             let mut builder = Builder::new(Tracepoint::with_id(id));
             builder.include_kernel().sample(SampleFlag::TIME | SampleFlag::RAW).sample_period(1);
-            builder.enabled(true).build()?.sampled(RING_BYTES)
+            builder.observe_pid(thread.as_raw()).enabled(true).build()?.sampled(RING_BYTES)
         };
         if let [Ok(begins), Ok(ends)] = self.tracepoints.map(open) {
             let mut state = self.state.lock();

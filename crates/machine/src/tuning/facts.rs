@@ -8,6 +8,15 @@ use kvm_ioctls::Kvm;
 use crate::memory::kib_field;
 use crate::{Error, Virtualization, x86};
 
+/// All that is read here, besides /proc/self.
+pub(super) const FILES: [&str; 5] = [
+    "/proc/loadavg",
+    "/proc/meminfo",
+    "/proc/stat",
+    "/sys/fs/cgroup",
+    "/sys/kernel/mm/transparent_hugepage",
+];
+
 type Lazy<T> = LazyLock<T, Box<dyn FnOnce() -> T>>;
 
 /// What takes a file to find out is read only if it is asked for.

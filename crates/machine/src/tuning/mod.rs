@@ -104,6 +104,11 @@ impl Wishes {
         })
     }
 
+    /// What [`Self::decide`] reads.
+    pub(crate) fn host_files(&self) -> &'static [&'static str] {
+        if self.low_latency || self.huge_pages.is_some() { &facts::FILES } else { &[] }
+    }
+
     fn check(&self, host: &HostFacts) -> Result<(), String> {
         if let Some(cpu) = self.pin.iter().find(|&&cpu| !may_run_on(cpu)) {
             return Err(format!(

@@ -17,6 +17,7 @@ use tandem_devices::pci::Windows;
 use vm_memory::GuestMemoryMmap;
 
 pub(crate) use board::{LEGACY_LINES, legacy_routes, refine};
+pub(crate) use boot::module_files;
 pub(crate) use cpuid::{Cpuid, has_virtualization_extensions};
 pub(crate) use exits::{cannot_run, hold, serve_ports};
 

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use linux_loader::bootparam::setup_header;
+pub(crate) use multiboot::module_files;
 use tandem_link::Size;
 
 use super::layout::{self, MIB, PAGE};

@@ -1,7 +1,7 @@
 //! Multiboot 1, as `qemu -kernel` does it.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::handover::low;
 use super::layout::{self, BOOT_INFO, CMDLINE, MIB, PAGE};
@@ -70,10 +70,10 @@ impl Header {
 }
 
 /// Each module's file and string, from QEMU's `FILE ARGUMENTS,FILE ARGUMENTS`.
-fn modules(list: &Path) -> Result<Vec<(Input, Vec<u8>)>, Error> {
+fn split_modules(list: &Path) -> Vec<(PathBuf, Vec<u8>)> {
     let text = list.as_os_str().as_bytes();
     if list.exists() {
-        return Ok(vec![(Input::open("module", list)?, text.into())]);
+        return vec![(list.into(), text.into())];
     }
     let (mut strings, mut string, mut bytes) =
         (Vec::new(), Vec::new(), text.iter().copied().peekable());
@@ -85,11 +85,21 @@ fn modules(list: &Path) -> Result<Vec<(Input, Vec<u8>)>, Error> {
             string.push(byte);
         }
     }
-    let open = |string: Vec<u8>| {
+    let with_file = |string: Vec<u8>| {
         let file = string.split(|&byte| byte == b' ').next().unwrap_or_default();
-        Ok((Input::open("module", Path::new(std::ffi::OsStr::from_bytes(file)))?, string))
+        (std::ffi::OsStr::from_bytes(file).into(), string)
     };
-    strings.into_iter().chain([string]).map(open).collect()
+    strings.into_iter().chain([string]).map(with_file).collect()
+}
+
+/// The files that an initrd's option names, whatever the kind of kernel.
+pub(crate) fn module_files(list: &Path) -> impl Iterator<Item = PathBuf> {
+    split_modules(list).into_iter().map(|(file, _)| file)
+}
+
+fn modules(list: &Path) -> Result<Vec<(Input, Vec<u8>)>, Error> {
+    let open = |(file, string): (PathBuf, _)| Ok((Input::open("module", &file)?, string));
+    split_modules(list).into_iter().map(open).collect()
 }
 
 /// The information is one page: the fixed part, the memory map, the modules, and the strings.

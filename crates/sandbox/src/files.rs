@@ -1,0 +1,134 @@
+//! The files that a role may open, through Landlock where the kernel has it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use landlock::AccessFs::{self, *};
+use landlock::{ABI, Access as _, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr};
+
+use crate::calls::{Role, Uses};
+
+/// What a path is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// A file or a folder that the set-up reads.
+    Read,
+    /// A file that the set-up opens to read and write. It is made if it is missing.
+    Write,
+    /// The same, made for its owner only.
+    WritePrivately,
+    /// A device.
+    Control,
+    /// A UNIX socket. Landlock can grant that only for its whole folder, with the lock file beside it.
+    Socket,
+    /// A folder that a guest reads.
+    ReadShare,
+    /// A folder that a guest reads and changes.
+    WriteShare,
+    /// A folder that the set-up and the event loop read.
+    Statistics,
+    /// The folder of tracepoints that the event loop listens to.
+    Tracepoints,
+}
+
+/// A path, and what it is for.
+#[derive(Clone, Debug)]
+pub struct Grant(pub PathBuf, pub Access);
+
+impl Access {
+    fn rights(self) -> BitFlags<AccessFs> {
+        match self {
+            Self::Read | Self::ReadShare | Self::Statistics | Self::Tracepoints => {
+                ReadFile | ReadDir
+            }
+            Self::Write | Self::WritePrivately => ReadFile | WriteFile | Truncate,
+            Self::Control => ReadFile | WriteFile | IoctlDev,
+            Self::Socket => MakeSock | MakeReg | WriteFile | RemoveFile,
+            Self::WriteShare => {
+                ReadFile
+                    | ReadDir
+                    | WriteFile
+                    | Truncate
+                    | MakeReg
+                    | MakeDir
+                    | RemoveFile
+                    | RemoveDir
+                    | Refer
+            }
+        }
+    }
+
+    fn is_for(self, role: Role) -> bool {
+        role == Role::Process
+            || match self {
+                Self::Socket => role == Role::Socket,
+                Self::ReadShare | Self::WriteShare => role == Role::Share,
+                Self::Statistics => role == Role::Events,
+                _ => false,
+            }
+    }
+}
+
+/// They stay open, because a rule on a file of /proc lasts only while its name is cached.
+pub(crate) struct Opened(Vec<(File, Access)>);
+
+impl Opened {
+    pub(crate) fn new(grants: &[Grant]) -> Self {
+        let open = |Grant(path, access): &Grant| {
+            let path = match access {
+                Access::Socket => {
+                    path.parent().filter(|it| *it != Path::new("")).unwrap_or(".".as_ref())
+                }
+                _ => path,
+            };
+            if let Access::Write | Access::WritePrivately = access {
+                let mode = if *access == Access::Write { 0o666 } else { 0o600 };
+                let _ = File::options().write(true).create_new(true).mode(mode).open(path);
+            }
+            let file =
+                File::options().read(true).custom_flags(nix::libc::O_PATH).open(path).ok()?;
+            // A pipe or a memfd behind /dev/fd is on no mount: it needs no rule, and can have none.
+            is_on_a_mount(&file).then_some((file, *access))
+        };
+        Self(grants.iter().filter_map(open).collect())
+    }
+
+    pub(crate) fn uses(&self) -> Uses {
+        let has = |wanted| self.0.iter().any(|&(_, access)| access == wanted);
+        Uses {
+            shares: has(Access::ReadShare) || has(Access::WriteShare),
+            tracing: has(Access::Tracepoints),
+        }
+    }
+
+    pub(crate) fn restrict(&self, role: Role) -> io::Result<()> {
+        // The filter lets these open nothing.
+        if matches!(role, Role::Vcpu | Role::Plain) {
+            return Ok(());
+        }
+        let restrict = || {
+            let mut rules =
+                Ruleset::default().handle_access(AccessFs::from_all(ABI::V5))?.create()?;
+            for (file, access) in self.0.iter().filter(|(_, access)| access.is_for(role)) {
+                rules = rules.add_rule(PathBeneath::new(file, access.rights()))?;
+            }
+            rules.restrict_self()
+        };
+        restrict().map(drop).map_err(io::Error::other)
+    }
+}
+
+fn is_on_a_mount(file: &File) -> bool {
+    let name = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+    name.ok()
+        .is_none_or(|name| name.is_absolute() && !name.to_string_lossy().starts_with("/memfd:"))
+}
+
+/// Without it, only the filters hold.
+pub fn kernel_has_landlock() -> bool {
+    use landlock::{CompatLevel::HardRequirement, Compatible};
+    Ruleset::default().set_compatibility(HardRequirement).handle_access(ReadFile).is_ok()
+}

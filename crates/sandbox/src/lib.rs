@@ -1,0 +1,195 @@
+//! Confines a thread to the system calls and the files that its role needs.
+//!
+//! A [`Sandbox`] is in force on a thread, and passes from there to each thread that [`spawn`]
+//! starts. This crate is internal to `tandem-vmm` and has no stable interface.
+
+mod calls;
+mod files;
+mod filter;
+mod violation;
+
+use std::cell::RefCell;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread::JoinHandle;
+
+pub use calls::Role;
+pub use files::{Access, Grant, kernel_has_landlock};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+
+/// The files that a group of threads may reach, and the first forbidden call among them.
+pub struct Sandbox {
+    files: files::Opened,
+    alarm: violation::Alarm,
+}
+
+static OF_PROCESS: OnceLock<Arc<Sandbox>> = OnceLock::new();
+
+thread_local!(static OF_THREAD: RefCell<Option<Arc<Sandbox>>> = const { RefCell::new(None) });
+
+impl Sandbox {
+    /// Confines nothing yet. A path that does not exist is left out.
+    pub fn new(grants: &[Grant]) -> io::Result<Arc<Self>> {
+        violation::install_handler()?;
+        Ok(Arc::new(Self { files: files::Opened::new(grants), alarm: violation::Alarm::new()? }))
+    }
+
+    /// The one that threads started from here get.
+    pub fn current() -> Option<Arc<Self>> {
+        OF_THREAD.with_borrow(Clone::clone).or_else(|| OF_PROCESS.get().cloned())
+    }
+
+    /// Confines the threads that `work` starts, and not the caller's.
+    pub fn around<T>(self: Arc<Self>, work: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Arc<Sandbox>>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                OF_THREAD.set(self.0.take());
+            }
+        }
+        let _restore = Restore(OF_THREAD.replace(Some(self)));
+        work()
+    }
+
+    /// Confines this thread and all that it will start, for good. Call it on a process's only thread.
+    pub fn enter(self: Arc<Self>) -> io::Result<()> {
+        OF_PROCESS
+            .set(self.clone())
+            .map_err(|_| io::Error::other("this process has one already"))?;
+        SigSet::from(Signal::SIGSYS).thread_unblock()?;
+        self.confine(Role::Process)
+    }
+
+    /// What the first forbidden call was, in words. It was not carried out.
+    pub fn violation(&self) -> Option<String> {
+        self.alarm.describe()
+    }
+
+    fn confine(&self, role: Role) -> io::Result<()> {
+        self.files.restrict(role)?;
+        filter::apply(role, self.files.uses())
+    }
+}
+
+/// Readable from the first violation on.
+impl AsFd for Sandbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.alarm.as_fd()
+    }
+}
+
+/// Starts a thread. Under a sandbox, it is confined to `role` when this returns, or does no work.
+pub fn spawn(
+    name: &str,
+    role: Role,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    let builder = std::thread::Builder::new().name(name.into());
+    let Some(sandbox) = Sandbox::current() else { return builder.spawn(work) };
+    let (report, result) = mpsc::sync_channel(1);
+    let thread = builder.spawn(move || {
+        // A handler of the program's own could make any call, so it gets no signal here.
+        let mut blocked = SigSet::all();
+        [Signal::SIGSYS, Signal::SIGSEGV, Signal::SIGBUS]
+            .into_iter()
+            .for_each(|it| blocked.remove(it));
+        let masked = blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK).map_err(io::Error::from);
+        let confined = masked.and_then(|_| sandbox.confine(role));
+        let may_work = confined.is_ok();
+        if report.send(confined).is_ok() && may_work {
+            sandbox.alarm.watch(|| sandbox.clone().around(work));
+        }
+    })?;
+    result.recv().map_err(io::Error::other)?.map(|()| thread)
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::libc;
+
+    use super::*;
+
+    fn on_thread<T: Send + 'static>(
+        sandbox: &Arc<Sandbox>,
+        role: Role,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let (sender, result) = mpsc::channel();
+        let thread =
+            sandbox.clone().around(|| spawn("test", role, move || _ = sender.send(work())));
+        thread.unwrap().join().unwrap();
+        result.recv().unwrap()
+    }
+
+    #[test]
+    fn a_forbidden_call_or_argument_fails_and_is_named_and_the_caller_stays_free() {
+        let everywhere = [
+            (libc::SYS_execve, [0, 0, 0], "execve"),
+            (libc::SYS_ptrace, [0, 0, 0], "ptrace"),
+            (libc::SYS_socket, [libc::AF_INET, libc::SOCK_STREAM, 0], "socket"),
+            (libc::SYS_ioctl, [-1, 0x5412, 0], "ioctl 0x5412"),
+            (libc::SYS_mprotect, [0, 0, libc::PROT_EXEC], "mprotect"),
+            (libc::SYS_clone, [libc::CLONE_SIGHAND, 0, 0], "clone"),
+            (libc::SYS_tgkill, [-1, -1, 0], "tgkill"),
+            (9999, [0, 0, 0], "9999"),
+        ];
+        let roles =
+            [Role::Process, Role::Events, Role::Vcpu, Role::Socket, Role::Share, Role::Plain];
+        for (role, (number, [a, b, c], name)) in
+            roles.into_iter().flat_map(|it| everywhere.map(|call| (it, call)))
+        {
+            let sandbox = Sandbox::new(&[]).unwrap();
+            // SAFETY: with these arguments, each call would fail or do no harm.
+            let result =
+                on_thread(&sandbox, role, move || unsafe { libc::syscall(number, a, b, c) });
+            let violation = sandbox.violation().unwrap_or_default();
+            assert!(result == -1 && violation.ends_with(name), "{role:?}, {name}: {violation}");
+        }
+        assert!(std::process::Command::new("true").status().unwrap().success());
+    }
+
+    #[test]
+    fn each_role_reaches_only_its_own_files() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = |name: &str| {
+            std::fs::create_dir(folder.path().join(name)).unwrap();
+            std::fs::write(folder.path().join(name).join("file"), "").unwrap();
+            folder.path().join(name).join("file")
+        };
+        let files = ["read-only", "writable", "sockets", "other"].map(file);
+        let sandbox = Sandbox::new(&[
+            Grant(folder.path().join("read-only"), Access::ReadShare),
+            Grant(folder.path().join("writable"), Access::WriteShare),
+            Grant(folder.path().join("sockets/link"), Access::Socket),
+        ])
+        .unwrap();
+        let has_landlock = kernel_has_landlock();
+        for (role, expected) in [
+            (Role::Process, "r- rw -w --"),
+            (Role::Share, "r- rw -- --"),
+            (Role::Socket, "-- -- -w --"),
+            (Role::Events, "-- -- -- --"),
+            (Role::Vcpu, "-- -- -- --"),
+        ] {
+            let files = files.clone();
+            let rights = on_thread(&sandbox, role, move || {
+                let may = |file, write: bool| {
+                    std::fs::File::options().read(!write).write(write).open(file).is_ok()
+                };
+                let letter = |file, write: bool| {
+                    if may(file, write) { ["r", "w"][usize::from(write)] } else { "-" }
+                };
+                files
+                    .each_ref()
+                    .map(|file| [letter(file, false), letter(file, true)].concat())
+                    .join(" ")
+            });
+            assert_eq!(
+                rights,
+                if has_landlock || role == Role::Vcpu { expected } else { "rw rw rw rw" }
+            );
+        }
+        assert_eq!(sandbox.violation(), None);
+    }
+}

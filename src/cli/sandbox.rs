@@ -1,0 +1,34 @@
+//! `--no-sandbox`, and what it turns off.
+
+use std::sync::OnceLock;
+
+use clap::Args;
+use tandem::{Confinement, ProcessSandbox};
+
+use crate::status::CommandResult;
+
+static CONFINEMENT: OnceLock<Confinement> = OnceLock::new();
+
+#[derive(Args)]
+pub struct SandboxOptions {
+    /// Run without the seccomp filters and Landlock
+    #[arg(long)]
+    pub no_sandbox: bool,
+}
+
+impl SandboxOptions {
+    /// Call before any thread exists.
+    pub fn enter(&self, sandbox: ProcessSandbox) -> CommandResult<Option<Confinement>> {
+        if self.no_sandbox {
+            return Ok(None);
+        }
+        let confinement =
+            sandbox.enter().map_err(|error| format!("{error}; --no-sandbox runs without"))?;
+        Ok(Some(CONFINEMENT.get_or_init(|| confinement).clone()))
+    }
+}
+
+/// A forbidden call overrules every other verdict.
+pub fn check() -> Result<(), tandem::Error> {
+    CONFINEMENT.get().map_or(Ok(()), Confinement::check)
+}

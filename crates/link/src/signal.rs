@@ -77,7 +77,8 @@ impl Signal {
 
     /// Whether this kernel can read an eventfd without waiting, whatever its blocking mode.
     pub fn host_is_supported() -> bool {
-        Self::new().is_ok_and(|signal| {
+        // A lack of descriptors is no lack of support, and the next eventfd will name it.
+        Self::new().ok().is_none_or(|signal| {
             signal.raise();
             signal.take()
         })

@@ -32,9 +32,9 @@ const ANY_THREAD: &[Sysno] = &[
     brk, madvise, mmap, mprotect, mremap, munmap,
     futex, sched_yield, sched_getaffinity, getcpu, getpid, gettid, getrandom, exit, exit_group,
     rt_sigprocmask, rt_sigreturn, sigaltstack, restart_syscall, tgkill,
-    clock_gettime, clock_nanosleep, gettimeofday, nanosleep,
+    clock_gettime, clock_nanosleep, gettimeofday, nanosleep, time,
     close, fcntl, poll, ppoll, pread64, preadv2, pwrite64, read, write, writev, lseek, flock,
-    fstat, fstatfs, newfstatat, statx,
+    fstat, fstatfs, lstat, newfstatat, stat, statx,
 ];
 /// A doorbell to a new ivshmem peer reads the server's socket, on whichever thread rings it.
 const DEVICES: &[Sysno] = &[ioctl, eventfd2, recvmsg, readlink, readlinkat, sched_setaffinity];
@@ -55,12 +55,13 @@ const SOCKETS: &[Sysno] = &[
 ];
 #[rustfmt::skip]
 const SHARE: &[Sysno] = &[
-    fchmod, fchmodat, fchownat, fdatasync, fsync, ftruncate, getdents64, linkat, mkdirat,
-    readlink, readlinkat, renameat, unlinkat, utimensat,
+    fchmod, fchmodat, fchmodat2, fchownat, fdatasync, fsync, ftruncate, getdents64, linkat, mkdirat,
+    readlink, readlinkat, renameat, renameat2, unlinkat, utimensat,
 ];
 #[rustfmt::skip]
 const SET_UP: &[Sysno] = &[
-    bind, listen, fchmod, ftruncate, getcwd, getdents64, memfd_create, mkdir, mlock,
+    access, faccessat, faccessat2, bind, listen,
+    fchmod, ftruncate, getcwd, getdents64, memfd_create, mkdir, mlock,
     epoll_create1, timerfd_create, timerfd_settime,
     getpgrp, rt_sigaction, rt_sigtimedwait,
 ];

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use landlock::AccessFs::{self, *};
 use landlock::{ABI, Access as _, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr};
+use nix::libc::{EMFILE, ENFILE, ENOMEM, O_PATH};
 
 use crate::calls::{Role, Uses};
 
@@ -76,7 +77,7 @@ impl Access {
 pub(crate) struct Opened(Vec<(File, Access)>);
 
 impl Opened {
-    pub(crate) fn new(grants: &[Grant]) -> Self {
+    pub(crate) fn new(grants: &[Grant]) -> io::Result<Self> {
         let open = |Grant(path, access): &Grant| {
             let path = match access {
                 Access::Socket => {
@@ -88,12 +89,17 @@ impl Opened {
                 let mode = if *access == Access::Write { 0o666 } else { 0o600 };
                 let _ = File::options().write(true).create_new(true).mode(mode).open(path);
             }
-            let file =
-                File::options().read(true).custom_flags(nix::libc::O_PATH).open(path).ok()?;
-            // A pipe or a memfd behind /dev/fd is on no mount: it needs no rule, and can have none.
-            is_on_a_mount(&file).then_some((file, *access))
+            match File::options().read(true).custom_flags(O_PATH).open(path) {
+                // A pipe or a memfd behind /dev/fd is on no mount: it needs no rule, and can have none.
+                Ok(file) => is_on_a_mount(&file).then_some(Ok((file, *access))),
+                Err(error) if matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOMEM)) => {
+                    Some(Err(error))
+                }
+                // Whoever needs the path will meet the same error, and can say more about it.
+                Err(_) => None,
+            }
         };
-        Self(grants.iter().filter_map(open).collect())
+        grants.iter().filter_map(open).collect::<io::Result<_>>().map(Self)
     }
 
     pub(crate) fn uses(&self) -> Uses {

@@ -32,7 +32,7 @@ impl Sandbox {
     /// Confines nothing yet. A path that does not exist is left out.
     pub fn new(grants: &[Grant]) -> io::Result<Arc<Self>> {
         violation::install_handler()?;
-        Ok(Arc::new(Self { files: files::Opened::new(grants), alarm: violation::Alarm::new()? }))
+        Ok(Arc::new(Self { files: files::Opened::new(grants)?, alarm: violation::Alarm::new()? }))
     }
 
     /// The one that threads started from here get.
@@ -101,7 +101,14 @@ pub fn spawn(
             sandbox.alarm.watch(|| sandbox.clone().around(work));
         }
     })?;
-    result.recv().map_err(io::Error::other)?.map(|()| thread)
+    match result.recv().map_err(io::Error::other)? {
+        Ok(()) => Ok(thread),
+        // What `work` holds is freed before the caller hears of the failure.
+        Err(error) => {
+            let _ = thread.join();
+            Err(error)
+        }
+    }
 }
 
 #[cfg(test)]

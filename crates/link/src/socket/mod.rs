@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags};
 use crate::error::Doing;
 use crate::signal::poll_until;
 use crate::{End, Error, Membership, Request, Signal, check_shm_size};
-use path::{Found, SocketPath};
+use path::{Found, SocketPath, Spare};
 pub use private::{PrivateListener, connect_private};
 
 pub(crate) use wire::MAGIC;
@@ -74,7 +74,7 @@ pub fn join(path: &Path, request: Request, patience: Patience) -> Result<Members
             Found::Nobody(listener) => return server::start(End::first(request)?, listener, None),
             Found::Somebody(stream) => {
                 if let Some((seat, listener)) = newcomer::ask(&stream, request, patience)? {
-                    let listener = path.listener(listener);
+                    let listener = path.listener(listener, Spare::new()?);
                     return server::start(End::second(seat)?, listener, Some(stream));
                 }
             }

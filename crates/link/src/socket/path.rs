@@ -40,6 +40,7 @@ impl SocketPath {
         if self.0.metadata().is_ok_and(|file| !file.file_type().is_socket()) {
             return Err(Error::NotASocket);
         }
+        let spare = Spare::new()?;
         let _lock = PathLock::take(&self.0, patience)?;
         match self.connect() {
             Ok(stream) => return Ok(Found::Somebody(stream)),
@@ -49,7 +50,7 @@ impl SocketPath {
             Err(errno) => return Err(errno).doing("connect to the socket"),
         }
         match self.listen() {
-            Ok(socket) => Ok(Found::Nobody(self.listener(socket))),
+            Ok(socket) => Ok(Found::Nobody(self.listener(socket, spare))),
             Err(errno @ (Errno::OPNOTSUPP | Errno::NXIO | Errno::PERM)) => {
                 Err(errno).doing("make a socket on this file system (try one in $TMPDIR)")
             }
@@ -58,8 +59,8 @@ impl SocketPath {
     }
 
     /// Makes this end answer for the path that `socket` is bound to.
-    pub(super) fn listener(&self, socket: OwnedFd) -> Listener {
-        Listener { socket, _cleaner: Cleaner(self.clone()) }
+    pub(super) fn listener(&self, socket: OwnedFd, spare: Spare) -> Listener {
+        Listener { socket, _spare: spare, _cleaner: Cleaner(self.clone()) }
     }
 
     pub(super) fn connect(&self) -> rustix::io::Result<UnixStream> {
@@ -110,12 +111,22 @@ fn new_socket() -> rustix::io::Result<OwnedFd> {
 pub(super) struct Listener {
     // Closed first, or the cleaner would find it listening.
     socket: OwnedFd,
+    _spare: Spare,
     _cleaner: Cleaner,
 }
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+/// The cleaner needs two descriptors, also in a process that has run out: the listener's, and this.
+pub(super) struct Spare(#[expect(dead_code)] crate::Signal);
+
+impl Spare {
+    pub(super) fn new() -> Result<Self, Error> {
+        crate::Signal::new().map(Self).doing("create an eventfd")
     }
 }
 

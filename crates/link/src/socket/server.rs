@@ -37,7 +37,7 @@ pub(super) fn start(
         callers: Vec::new(),
     };
     // A hostile peer shares the listening socket's flags, and can make `accept` block.
-    let worker = Worker::spawn("tandem-link", tandem_sandbox::Role::Socket, move || server.run())
+    let worker = Worker::spawn("tandem-link", crate::Role::Socket, move || server.run())
         .doing("start the link's thread")?;
     Ok(Membership::new(end, move || {
         leave.raise();

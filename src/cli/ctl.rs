@@ -5,11 +5,10 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Subcommand, ValueEnum};
-use serde::{Deserialize, Serialize};
+use clap::Args;
 
+use crate::request::Request;
 use crate::status::{self, CommandResult};
-use crate::values;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -20,51 +19,6 @@ pub struct Options {
     /// Without one, JSON requests are read from standard input, one a line
     #[command(subcommand)]
     request: Option<Request>,
-}
-
-// The empty braces make serde refuse unknown fields there too.
-#[derive(Debug, PartialEq, Subcommand, Serialize, Deserialize)]
-#[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
-pub enum Request {
-    /// Whether the guest runs, and which links have a peer
-    Status {},
-    /// The registers of each mailbox and each vCPU; looking consumes nothing
-    Registers {},
-    /// The state of each MSI-X vector
-    Vectors {},
-    /// Exits, wake-ups and signals so far
-    Counters {},
-    /// Hold the guest
-    Pause {},
-    /// Let it go on
-    Resume {},
-    /// End the run, with status 143
-    Stop {},
-    /// Deliver an event as if the peer had signalled it
-    Inject {
-        /// 0 to 7
-        channel: usize,
-        /// Which event
-        #[arg(long, value_enum, default_value_t)]
-        #[serde(default)]
-        event: EventKind,
-        /// The word that comes with DATA; only while no peer is attached
-        #[arg(long, value_parser = values::word)]
-        word: Option<u32>,
-        /// Which mailbox, in the order of --mbox-peer
-        #[arg(long, value_name = "N", default_value_t)]
-        #[serde(default)]
-        mailbox: usize,
-    },
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[value(rename_all = "snake_case")]
-pub enum EventKind {
-    #[default]
-    Data,
-    TxDone,
 }
 
 pub fn main(options: &Options) -> CommandResult {

@@ -9,6 +9,7 @@ mod pair;
 mod peer;
 mod pingpong;
 mod report_file;
+mod request;
 mod run;
 mod sandbox;
 mod signals;

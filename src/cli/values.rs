@@ -66,13 +66,6 @@ pub fn cpus(text: &str) -> Result<Cpus, String> {
     Ok(Cpus(ranges.into_iter().flatten().map(usize::from).collect()))
 }
 
-/// A message word, in decimal or after `0x`.
-pub fn word(text: &str) -> Result<u32, String> {
-    let hex = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-    let word = hex.map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16));
-    word.map_err(|_| format!("{text:?} is not a 32-bit word such as 42 or 0xcafe"))
-}
-
 /// `DIR[:MOUNT][:ro]`, read from the right, so that DIR may hold colons.
 pub fn share(text: &str) -> Result<Share, String> {
     let read_only = text.strip_suffix(":ro");

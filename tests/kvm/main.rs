@@ -8,6 +8,7 @@ mod console;
 mod contract;
 mod control;
 mod ending;
+mod hostile;
 mod ivshmem;
 mod library;
 mod link;

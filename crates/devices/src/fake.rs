@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tandem_link::{SharedMemory, Signal};
+use vmm_sys_util::eventfd::EventFd;
 
 use crate::host::*;
 
@@ -12,15 +13,36 @@ use crate::host::*;
 pub(crate) struct Record {
     pub(crate) sent: Vec<Msi>,
     pub(crate) routes: BTreeMap<Route, Msi>,
-    pub(crate) attached: Vec<Route>,
+    attached: BTreeMap<Route, EventFd>,
     /// With the address of each one's signal.
     pub(crate) traps: Vec<(Trap, usize)>,
     pub(crate) mapped: Vec<u64>,
     next_route: u32,
 }
 
+/// The host.
 #[derive(Default)]
-pub(crate) struct FakeHost(pub(crate) Mutex<Record>);
+pub struct FakeHost(pub(crate) Mutex<Record>);
+
+impl FakeHost {
+    /// Those since the last call, after each irqfd that is raised has fired.
+    pub fn take_interrupts(&self) -> Vec<Msi> {
+        let Record { sent, routes, attached, .. } = &mut *self.0.lock();
+        sent.extend(
+            attached
+                .iter()
+                .filter(|(_, irqfd)| irqfd.read().is_ok())
+                .map(|(route, _)| routes[route]),
+        );
+        std::mem::take(sent)
+    }
+
+    /// Whether no irqfd, ioeventfd or memory is left.
+    pub fn is_unwired(&self) -> bool {
+        let record = self.0.lock();
+        record.traps.is_empty() && record.mapped.is_empty() && record.attached.is_empty()
+    }
+}
 
 fn remove<T: PartialEq>(list: &mut Vec<T>, item: &T) -> Result {
     list.remove(list.iter().position(|other| other == item).expect("it was never added"));
@@ -47,15 +69,16 @@ impl Interrupts for FakeHost {
 
     fn attach(&self, route: Route, signal: &Signal) -> Result {
         let mut record = self.0.lock();
-        assert!(!record.attached.contains(&route));
-        record.attached.push(route);
+        let irqfd = signal.eventfd().try_clone().doing("copy an eventfd")?;
+        assert!(record.attached.insert(route, irqfd).is_none());
         let msi = record.routes[&route];
         record.sent.extend(signal.is_raised().then_some(msi));
         Ok(())
     }
 
     fn detach(&self, route: Route, _signal: &Signal) -> Result {
-        remove(&mut self.0.lock().attached, &route)
+        self.0.lock().attached.remove(&route).expect("it was never attached");
+        Ok(())
     }
 }
 
@@ -93,15 +116,34 @@ impl Power for FakeHost {
     }
 }
 
-/// A loop that never gets to run.
-pub(crate) struct StalledLoop;
+type Watch = (Arc<Signal>, Box<dyn FnMut() + Send>);
 
-impl EventLoop for StalledLoop {
-    fn watch(&mut self, _signal: Arc<Signal>, _handler: Box<dyn FnMut() + Send>) -> Result {
+/// A loop that runs only when it is told to.
+#[derive(Clone, Default)]
+pub struct FakeLoop(Arc<Mutex<Vec<Watch>>>);
+
+impl FakeLoop {
+    /// Calls the handler of each signal that is raised.
+    pub fn run(&mut self) {
+        // A handler may wait for a thread that is adding one.
+        let mut watches = std::mem::take(&mut *self.0.lock());
+        let raised = Signal::raised_among(watches.iter().map(|(signal, _)| &**signal));
+        watches
+            .iter_mut()
+            .enumerate()
+            .filter(|(at, _)| raised >> at & 1 != 0)
+            .for_each(|(_, it)| it.1());
+        self.0.lock().extend(watches);
+    }
+}
+
+impl EventLoop for FakeLoop {
+    fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result {
+        self.0.lock().push((signal, handler));
         Ok(())
     }
 
     fn remote(&self) -> Box<dyn EventLoop + Send> {
-        Box::new(Self)
+        Box::new(self.clone())
     }
 }

@@ -4,8 +4,8 @@
 //! This crate is internal to `tandem-vmm` and has no stable interface.
 
 pub mod bus;
-#[cfg(test)]
-mod fake;
+#[cfg(any(test, feature = "fake"))]
+pub mod fake;
 pub mod host;
 pub mod ivshmem;
 pub mod mailbox;

@@ -82,6 +82,11 @@ impl Config {
         self.agent && is_linux
     }
 
+    /// Loads the kernel as a start would, but needs no KVM and runs nothing.
+    pub fn try_load(&self) -> Result<(), Error> {
+        x86::Guest::load(self).map(drop)
+    }
+
     /// The files that it needs in a sandbox.
     pub fn grants(&self) -> Vec<Grant> {
         let named = |path: &str, access| Grant(path.into(), access);

@@ -52,7 +52,7 @@ enum Action {
         /// 0 to 7, or an ivshmem vector
         channel: u16,
         /// The message word, such as 42 or 0xcafe
-        #[arg(default_value = "1", value_parser = values::word)]
+        #[arg(default_value = "1", value_parser = crate::request::word)]
         word: u32,
         /// Also wait for a message back, and print its word
         #[arg(long)]

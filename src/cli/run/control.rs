@@ -1,21 +1,20 @@
 //! `--control`: a socket that takes one JSON request a line, and answers each with one.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tandem::{Event, State, Vm};
-use tandem_link::{PrivateListener, Signal, Worker};
+use tandem_link::{PrivateListener, Role, Signal, Worker};
 
-use crate::ctl::{EventKind, Request};
+use crate::request::{self, EventKind, Request};
 use crate::status::{CommandResult, Verdict};
 use crate::stdio;
 use crate::supervision::Reporter;
 
 const VERSION: u32 = 1;
-const LONGEST_REQUEST: u64 = 4096;
 const MAX_CLIENTS: usize = 64;
 
 pub struct ControlSocket(PrivateListener);
@@ -36,7 +35,7 @@ impl ControlSocket {
     pub fn serve(self, vm: Arc<Vm>, reporter: Reporter) -> CommandResult<Serving> {
         let stop = Arc::new(Signal::new()?);
         let (stopped, clients) = (stop.clone(), Arc::new(()));
-        let worker = Worker::spawn("tandem-control", tandem_link::Role::Process, move || {
+        let worker = Worker::spawn("tandem-control", Role::Process, move || {
             let failed =
                 |error| reporter.interrupt(Verdict::failed(format!("control socket: {error}")));
             while let Ok(Some(stream)) = self.0.accept(&stopped).map_err(failed) {
@@ -53,8 +52,10 @@ impl ControlSocket {
                     (converse(&stream, &vm, &reporter), drop(client)).0
                 });
             }
-        })?;
-        Ok(Serving { stop, _worker: worker })
+        });
+        let _worker =
+            worker.map_err(|error| format!("cannot start the control socket's thread: {error}"))?;
+        Ok(Serving { stop, _worker })
     }
 }
 
@@ -65,31 +66,13 @@ impl Drop for Serving {
 }
 
 fn converse(stream: &UnixStream, vm: &Vm, reporter: &Reporter) {
-    let (mut lines, mut line) = (BufReader::new(stream), Vec::new());
-    while let Ok(length @ 1..) =
-        lines.by_ref().take(LONGEST_REQUEST + 1).read_until(b'\n', &mut line)
-    {
-        if length as u64 > LONGEST_REQUEST {
-            return reply(
-                stream,
-                Err(format!("a request has at most {LONGEST_REQUEST} bytes").into()),
-            );
+    for request in request::read_all(stream) {
+        let is_stop = request == Ok(Request::Stop {});
+        reply(stream, request.map_err(Box::from).and_then(|request| answer(&request, vm)));
+        // After the reply, since the process ends.
+        if is_stop {
+            reporter.interrupt(Verdict::stopped());
         }
-        // Some editors start a file with a byte order mark.
-        match line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii() {
-            [] => {}
-            text => {
-                let request =
-                    serde_json::from_slice(text).map_err(|error| format!("bad request: {error}"));
-                let is_stop = request == Ok(Request::Stop {});
-                reply(stream, request.map_err(Box::from).and_then(|request| answer(&request, vm)));
-                // After the reply, since the process ends.
-                if is_stop {
-                    reporter.interrupt(Verdict::stopped());
-                }
-            }
-        }
-        line.clear();
     }
 }
 

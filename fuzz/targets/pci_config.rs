@@ -1,0 +1,4 @@
+//! See `tandem_fuzz::pci_config`.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = tandem_fuzz::pci_config(bytes));

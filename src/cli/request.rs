@@ -1,0 +1,82 @@
+//! What the control socket takes: one JSON object a line.
+
+use std::io::{BufRead, BufReader, Read};
+
+use clap::{Subcommand, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+const LONGEST_REQUEST: u64 = 4096;
+
+// The empty braces make serde refuse unknown fields there too.
+#[derive(Debug, PartialEq, Subcommand, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Request {
+    /// Whether the guest runs, and which links have a peer
+    Status {},
+    /// The registers of each mailbox and each vCPU; looking consumes nothing
+    Registers {},
+    /// The state of each MSI-X vector
+    Vectors {},
+    /// Exits, wake-ups and signals so far
+    Counters {},
+    /// Hold the guest
+    Pause {},
+    /// Let it go on
+    Resume {},
+    /// End the run, with status 143
+    Stop {},
+    /// Deliver an event as if the peer had signalled it
+    Inject {
+        /// 0 to 7
+        channel: usize,
+        /// Which event
+        #[arg(long, value_enum, default_value_t)]
+        #[serde(default)]
+        event: EventKind,
+        /// The word that comes with DATA; only while no peer is attached
+        #[arg(long, value_parser = word)]
+        word: Option<u32>,
+        /// Which mailbox, in the order of --mbox-peer
+        #[arg(long, value_name = "N", default_value_t)]
+        #[serde(default)]
+        mailbox: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum EventKind {
+    #[default]
+    Data,
+    TxDone,
+}
+
+/// A message word, in decimal or after `0x`.
+pub fn word(text: &str) -> Result<u32, String> {
+    let hex = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    let word = hex.map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16));
+    word.map_err(|_| format!("{text:?} is not a 32-bit word such as 42 or 0xcafe"))
+}
+
+/// Each request in `stream`, or what is wrong with it. One that is too long is the last.
+pub fn read_all(stream: impl Read) -> impl Iterator<Item = Result<Request, String>> {
+    let mut lines = Some(BufReader::new(stream));
+    std::iter::from_fn(move || {
+        loop {
+            let mut line = Vec::new();
+            let read = lines.as_mut()?.take(LONGEST_REQUEST + 1).read_until(b'\n', &mut line);
+            if read.ok().filter(|&length| length > 0)? as u64 > LONGEST_REQUEST {
+                lines = None;
+                return Some(Err(format!("a request has at most {LONGEST_REQUEST} bytes")));
+            }
+            // Some editors start a file with a byte order mark.
+            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            if !text.is_empty() {
+                return Some(
+                    serde_json::from_slice(text).map_err(|error| format!("bad request: {error}")),
+                );
+            }
+        }
+    })
+}

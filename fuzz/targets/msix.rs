@@ -1,4 +1,6 @@
 //! See `tandem_fuzz::msix`.
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = tandem_fuzz::msix(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    tandem_fuzz::msix(bytes);
+});

@@ -49,6 +49,9 @@ fn a_forbidden_call_on_any_thread_ends_the_run_by_name_and_leaves_nothing() {
         assert_eq!(finished.result["message"], "the sandbox stopped the system call fork");
         assert_eq!(sockets.names(), [""; 0]);
     }
+    let waiting = ["--mbox-peer", &sockets.path("link"), "--wait-peer"];
+    let finished = Process::guest_with(PUPPET, &waiting, intruder(&scratch, "signals")).finish();
+    finished.assert_ended(125, "failed");
     let (socket, pair) = (sockets.path("socket"), ["pair", "--kernel", PUPPET]);
     for arguments in [&["broker", &socket][..], &pair] {
         let mut other = command(TANDEM, arguments);

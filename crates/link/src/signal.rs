@@ -20,8 +20,8 @@ impl Signal {
         EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).map(Self)
     }
 
-    /// Takes over a descriptor from another process, if it is an eventfd.
-    pub(crate) fn adopt(fd: OwnedFd) -> Result<Self, Error> {
+    /// Takes over a descriptor, if it is an eventfd.
+    pub fn adopt(fd: OwnedFd) -> Result<Self, Error> {
         let is_eventfd = match std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())) {
             Ok(name) => name.as_os_str() == "anon_inode:[eventfd]",
             // Without /proc, this at least rules out files, pipes and sockets.

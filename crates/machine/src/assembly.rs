@@ -1,5 +1,6 @@
 //! From a [`Config`] to the parts of a machine that is ready to run.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,17 +11,20 @@ use tandem_devices::ivshmem::Ivshmem;
 use tandem_devices::mailbox::Mailbox;
 use tandem_devices::pci::Function;
 use tandem_devices::stream::Stream;
-use tandem_devices::virtio::{VirtioBalloon, VirtioConsole, VirtioPci, VirtioShare};
+use tandem_devices::virtio::{Backend, VirtioBalloon, VirtioConsole, VirtioPci, VirtioShare};
 use tandem_link::ivshmem::Connection;
 use tandem_link::{Membership, SharedMemory, Signal, Size};
-
+use tandem_sandbox::Sandbox;
 use vm_memory::GuestMemoryMmap;
 
 use crate::event_loop::EventLoop;
 use crate::kvm::vm::Vm;
 use crate::memory::FaultClock;
 use crate::run::Run;
-use crate::{Config, Ending, Error, HostFacts, Tuning, kvm, memory, x86};
+use crate::{
+    Config, Ending, Error, HostFacts, IvshmemConfig, LinkConfig, ShareConfig, Tuning, kvm, memory,
+    x86,
+};
 
 /// The guest's agent finds its virtio port by this name.
 const AGENT_PORT: &str = "tandem.agent";
@@ -47,6 +51,8 @@ pub(crate) struct Parts {
     pub(crate) vcpus: Vec<VcpuFd>,
     pub(crate) watched: Watched,
     pub(crate) faults: Option<Arc<FaultClock>>,
+    /// Each ends the run, and the wait for peers.
+    pub(crate) stops: Vec<Arc<Signal>>,
     pub(crate) bus: Arc<Bus>,
     pub(crate) event_loop: EventLoop,
     pub(crate) vm: Arc<Vm>,
@@ -64,8 +70,8 @@ pub(crate) struct Watched {
     pub(crate) ivshmem: Vec<Arc<Ivshmem>>,
 }
 
-/// Whatever can be refused is refused before a link is touched, so that a start that fails does
-/// not disturb a peer.
+/// Each option is checked before a link is touched, so that a start that is refused does not
+/// disturb a peer.
 pub(crate) fn assemble(
     config: &Config,
     deadline: Option<Instant>,
@@ -83,30 +89,79 @@ pub(crate) fn assemble(
     let vm = Arc::new(Vm::new(&kvm, guest.ram.clone(), run.clone())?);
     tuning.host_halt_poll_ns.map_or(Ok(()), |time| vm.set_halt_poll(time))?;
 
-    let console = Stream::new(config.lossless_console, None);
-    let (mut serial_streams, mut virtio, mut agent) = (vec![console.clone()], Vec::new(), None);
-    if config.has_agent(guest.is_linux) {
-        let news = Arc::new(Signal::new().doing("create an eventfd")?);
-        let [port, com2] = [(); 2].map(|()| Stream::new(true, Some(news.clone())));
-        virtio.push(VirtioPci::new(
-            vm.clone(),
-            VirtioConsole::new(guest.ram.clone(), port.clone(), AGENT_PORT)?,
-        )?);
-        serial_streams.push(com2.clone());
-        agent = Some(AgentPorts { streams: [port, com2], news });
-    }
-    for (index, share) in shares.iter().enumerate() {
-        let device =
-            VirtioShare::new(guest.ram.clone(), &share.folder, share.read_only, share.tag(index))?;
-        virtio.push(VirtioPci::new(vm.clone(), device)?);
-    }
-    let balloon = (tuning.balloon && guest.is_linux)
-        .then(|| VirtioBalloon::new(vm.clone(), guest.ram.clone()))
-        .transpose()?;
-    virtio.extend(balloon.clone().map(|it| VirtioPci::new(vm.clone(), it)).transpose()?);
-    let windows = guest.describe(&cpuid, serial_streams.len())?;
-
+    let Fittings { serial, virtio, agent, balloon } =
+        Fittings::new(config, &guest, &vm, &shares, &tuning)?;
+    let (console, windows) = (serial[0].clone(), guest.describe(&cpuid, serial.len())?);
     let mut event_loop = EventLoop::new(run.clone(), tuning.poll_events)?;
+    let stops = watch_for_endings(config, deadline, &run, &mut event_loop)?;
+
+    let (links, mailboxes) = join_mailboxes(config, deadline, &vm, &mut event_loop)?;
+    let (servers, ivshmem) = join_ivshmem(config, deadline, &vm, &event_loop)?;
+    let memories = links.iter().map(|it| it.memory()).chain(servers.iter().map(|it| it.memory()));
+    memories.filter(|_| tuning.lock_shm).map(AsRef::as_ref).try_for_each(lock)?;
+
+    let mut functions: Vec<Arc<dyn Function>> =
+        mailboxes.iter().map(|it| it.clone() as _).collect();
+    functions.extend(ivshmem.iter().map(|it| it.clone() as _));
+    functions.extend(virtio.into_iter().map(|it| it as _));
+    let bus = guest.wire(&vm, windows, serial, functions)?;
+    let vcpus = guest.prepare(&kvm, &vm, cpuid, &tuning)?;
+    let faults = FaultClock::new();
+    let watched = Watched { ram: guest.ram, faults: faults.clone(), balloon, mailboxes, ivshmem };
+    let parts = Parts { vcpus, watched, faults, stops, bus, event_loop, vm, links, servers };
+    Ok((parts, Handles { run, console, agent, tuning }))
+}
+
+/// The devices that have no peer.
+struct Fittings {
+    /// COM1 first.
+    serial: Vec<Arc<Stream>>,
+    virtio: Vec<Arc<VirtioPci>>,
+    agent: Option<AgentPorts>,
+    balloon: Option<Arc<VirtioBalloon>>,
+}
+
+impl Fittings {
+    fn new(
+        config: &Config,
+        guest: &x86::Guest,
+        vm: &Arc<Vm>,
+        shares: &[ShareConfig],
+        tuning: &Tuning,
+    ) -> Result<Self, Error> {
+        let mut serial = vec![Stream::new(config.lossless_console, None)];
+        let (mut backends, mut agent, mut balloon) = (Vec::<Arc<dyn Backend>>::new(), None, None);
+        if config.has_agent(guest.is_linux) {
+            let news = Arc::new(Signal::new().doing("create an eventfd")?);
+            let [port, com2] = [(); 2].map(|()| Stream::new(true, Some(news.clone())));
+            backends.push(VirtioConsole::new(guest.ram.clone(), port.clone(), AGENT_PORT)?);
+            serial.push(com2.clone());
+            agent = Some(AgentPorts { streams: [port, com2], news });
+        }
+        for (index, share) in shares.iter().enumerate() {
+            backends.push(VirtioShare::new(
+                guest.ram.clone(),
+                &share.folder,
+                share.read_only,
+                share.tag(index),
+            )?);
+        }
+        if tuning.balloon && guest.is_linux {
+            backends
+                .push(balloon.insert(VirtioBalloon::new(vm.clone(), guest.ram.clone())?).clone());
+        }
+        let virtio = backends.into_iter().map(|backend| VirtioPci::new(vm.clone(), backend));
+        Ok(Self { serial, virtio: virtio.collect::<Result<_, _>>()?, agent, balloon })
+    }
+}
+
+/// Ends the run at the deadline, at a stop request, or at a forbidden call. Returns the signals of the last two.
+fn watch_for_endings(
+    config: &Config,
+    deadline: Option<Instant>,
+    run: &Arc<Run>,
+    event_loop: &mut EventLoop,
+) -> Result<Vec<Arc<Signal>>, Error> {
     let end_with = |ending: Ending| {
         let run = run.clone();
         Box::new(move || run.end(ending.clone()))
@@ -114,41 +169,43 @@ pub(crate) fn assemble(
     if let Some(deadline) = deadline {
         event_loop.at(deadline, end_with(Ending::TimedOut))?;
     }
-    if let Some(sandbox) = tandem_sandbox::Sandbox::current() {
-        event_loop.end_at_violation(sandbox)?;
+    let mut stops = Vec::from_iter(config.stop.clone());
+    if let Some(sandbox) = Sandbox::current() {
+        // The machine names the call when it is taken down.
+        let alarm = sandbox.as_fd().try_clone_to_owned().doing("copy an eventfd")?;
+        stops.push(Arc::new(Signal::adopt(alarm).map_err(|error| Error::Failed(error.into()))?));
     }
-    if let Some(stop) = &config.stop {
-        event_loop.watch(stop.clone(), end_with(Ending::Stopped))?;
-    }
+    stops.iter().try_for_each(|stop| event_loop.watch(stop.clone(), end_with(Ending::Stopped)))?;
+    Ok(stops)
+}
 
-    let (mut links, mut mailboxes) = (Vec::new(), Vec::new());
-    for link in &config.links {
+fn join_mailboxes(
+    config: &Config,
+    deadline: Option<Instant>,
+    vm: &Arc<Vm>,
+    event_loop: &mut EventLoop,
+) -> Result<(Vec<Membership>, Vec<Arc<Mailbox>>), Error> {
+    let join = |link: &LinkConfig| {
         let end = link.join(deadline, config.stop.as_deref())?;
         let tracer = config.trace.as_ref().map(|trace| trace.track(link, end.side()));
-        mailboxes.push(Mailbox::new(vm.clone(), &mut event_loop, end.clone(), link.mode, tracer)?);
-        links.push(end);
-    }
-    let (mut servers, mut ivshmem) = (Vec::new(), Vec::new());
-    for device in &config.ivshmem {
-        let connection = device.join(deadline, config.stop.as_deref())?;
-        ivshmem.push(Ivshmem::new(vm.clone(), &event_loop, connection.clone(), device.mode));
-        servers.push(connection);
-    }
-    if tuning.lock_shm {
-        let memories =
-            links.iter().map(|it| it.memory()).chain(servers.iter().map(|it| it.memory()));
-        memories.map(AsRef::as_ref).try_for_each(lock)?;
-    }
-    let mut functions: Vec<Arc<dyn Function>> =
-        mailboxes.iter().map(|it| it.clone() as _).collect();
-    functions.extend(ivshmem.iter().map(|it| it.clone() as _));
-    functions.extend(virtio.into_iter().map(|it| it as _));
-    let bus = guest.wire(&vm, windows, serial_streams, functions)?;
-    let vcpus = guest.prepare(&kvm, &vm, cpuid, &tuning)?;
-    let faults = FaultClock::new();
-    let watched = Watched { ram: guest.ram, faults: faults.clone(), balloon, mailboxes, ivshmem };
-    let parts = Parts { vcpus, watched, faults, bus, event_loop, vm, links, servers };
-    Ok((parts, Handles { run, console, agent, tuning }))
+        let mailbox = Mailbox::new(vm.clone(), event_loop, end.clone(), link.mode, tracer)?;
+        Ok((end, mailbox))
+    };
+    config.links.iter().map(join).collect()
+}
+
+fn join_ivshmem(
+    config: &Config,
+    deadline: Option<Instant>,
+    vm: &Arc<Vm>,
+    event_loop: &EventLoop,
+) -> Result<(Vec<Connection>, Vec<Arc<Ivshmem>>), Error> {
+    let join = |server: &IvshmemConfig| {
+        let connection = server.join(deadline, config.stop.as_deref())?;
+        let device = Ivshmem::new(vm.clone(), event_loop, connection.clone(), server.mode);
+        Ok((connection, device))
+    };
+    config.ivshmem.iter().map(join).collect()
 }
 
 fn lock(memory: &SharedMemory) -> Result<(), Error> {

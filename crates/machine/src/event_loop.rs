@@ -12,9 +12,8 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use tandem_devices::host::{self, Doing, Result};
 use tandem_link::Signal;
 use tandem_queue::{Pace, Policy};
-use tandem_sandbox::Sandbox;
 
-use crate::run::{Ending, Run};
+use crate::run::Run;
 
 const FOREVER: i32 = -1;
 
@@ -60,13 +59,6 @@ impl EventLoop {
         let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
         timer.set(Expiration::OneShot(left.into()), TimerSetTimeFlags::empty()).doing(action)?;
         add(&mut self.manager, Box::new(timer), handler)
-    }
-
-    /// Ends the run at the first forbidden call in `sandbox`.
-    pub(crate) fn end_at_violation(&mut self, sandbox: Arc<Sandbox>) -> Result {
-        let (run, source) = (self.run.clone(), Box::new(sandbox.clone()));
-        let end = move || Ending::of_violation(&sandbox).into_iter().for_each(|it| run.end(it));
-        add(&mut self.manager, source, Box::new(end))
     }
 
     /// Returns when the run is over.

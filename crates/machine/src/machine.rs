@@ -53,12 +53,10 @@ impl Machine {
             phase: Mutex::new(Phase::Running(std::mem::take(&mut parts.watched))),
             ended: Condvar::new(),
         });
-        let (owner, stop) = (shared.clone(), config.stop.clone());
+        let owner = shared.clone();
         let thread = tandem_sandbox::spawn("tandem-events", Role::Events, move || {
             let run = &owner.handles.run;
-            run.guard(|| {
-                owner.run(&mut parts, deadline, stop.as_deref()).unwrap_or_else(|e| run.end(e))
-            });
+            run.guard(|| owner.run(&mut parts, deadline).unwrap_or_else(|e| run.end(e)));
             owner.take_down(parts);
         });
         let thread = Some(thread.doing("start the event loop's thread")?);
@@ -156,16 +154,14 @@ impl Shared {
         }
     }
 
-    fn run(
-        &self,
-        parts: &mut Parts,
-        deadline: Option<Instant>,
-        stop: Option<&Signal>,
-    ) -> Result<(), Error> {
+    fn run(&self, parts: &mut Parts, deadline: Option<Instant>) -> Result<(), Error> {
         let Handles { run, tuning, .. } = &self.handles;
         pin_this_thread(&tuning.event_loop_cpus)?;
         let has_peer = |met: &Signal| {
-            Signal::wait_for_any([met, &run.over].into_iter().chain(stop), deadline) == 1
+            Signal::wait_for_any(
+                [met, &run.over].into_iter().chain(parts.stops.iter().map(AsRef::as_ref)),
+                deadline,
+            ) == 1
         };
         let mut meetings =
             parts.links.iter().map(|it| it.met()).chain(parts.servers.iter().map(|it| it.met()));
@@ -199,7 +195,8 @@ impl Shared {
         *self.phase.lock() = Phase::Ending(last.clone());
         drop(parts);
         // It overrules an ending that it may have caused, or that came first.
-        let ending = Sandbox::current().and_then(|it| Ending::of_violation(&it)).unwrap_or(ending);
+        let violation = Sandbox::current().and_then(|sandbox| sandbox.violation());
+        let ending = violation.map_or(ending, |why| Error::Failed(why.into()).into());
         *self.phase.lock() = Phase::Ended(last, ending);
         self.ended.notify_all();
     }

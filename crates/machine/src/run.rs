@@ -30,12 +30,6 @@ pub enum Ending {
     Failed(Arc<Error>),
 }
 
-impl Ending {
-    pub(crate) fn of_violation(sandbox: &tandem_sandbox::Sandbox) -> Option<Self> {
-        sandbox.violation().map(|why| Error::Failed(why.into()).into())
-    }
-}
-
 impl From<Error> for Ending {
     fn from(error: Error) -> Self {
         Self::Failed(Arc::new(error))

@@ -6,11 +6,12 @@ mod options;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use tandem::{Pair, PairBuilder, ProcessSandbox, Vm};
+use tandem::{Builder, Pair, PairBuilder, ProcessSandbox, Vm};
 
 use crate::exec;
 use crate::guest_options::GuestOptions;
@@ -57,31 +58,14 @@ fn run(
     cases: &mut [Case; 2],
 ) -> CommandResult<Failure> {
     let inputs = guests.iter().flat_map(GuestOptions::inputs);
-    let mut logs = [None, None];
-    if let Some(folder) = &options.log_dir {
-        std::fs::create_dir_all(folder).map_err(|error| cannot_write(folder, error))?;
-        for (log, name) in logs.iter_mut().zip(NAMES) {
-            *log =
-                Some(ReportFile::create(&folder.join(name).with_extension("log"), inputs.clone())?);
-        }
-    }
+    let logs = create_logs(options, inputs.clone())?;
     let builders = [0, 1].map(|side| options.tuning.half(side).apply(guests[side].builder()));
     let sandbox = builders.iter().fold(ProcessSandbox::default(), ProcessSandbox::guest);
     let mut supervisor = Supervisor::new(&options.run, inputs, sandbox)?;
-    let [a, b] = builders.map(|guest| supervisor.adopt(guest.lossless_console(true)));
-    let [mode_a, mode_b] = guests.each_ref().map(|guest| guest.mode.unwrap_or_default());
-    let pair = options
-        .run
-        .shm
-        .into_iter()
-        .fold(Pair::builder(a, b).modes(mode_a, mode_b), PairBuilder::shm_bytes);
-    let vms = match pair.start() {
-        Ok(Pair { a, b, .. }) => [a, b].map(Arc::new),
+    let vms = match start(options, guests, builders.map(|guest| supervisor.adopt(guest))) {
+        Ok(vms) => vms,
         Err(error) => return Ok(Some((None, supervisor.start_failed(error)))),
     };
-    vms.iter()
-        .zip(NAMES)
-        .for_each(|(vm, name)| options.tuning.announce(vm, &format!("guest {name}: ")));
 
     let has_command = guests.each_ref().map(|guest| guest.exec.is_some());
     let hides_consoles = has_command != [false; 2] && !options.run.verbose;
@@ -129,6 +113,33 @@ fn run(
         }
     }
     Ok(failure.or(traced.err().map(|error| (None, error.into()))))
+}
+
+fn create_logs<'a>(
+    options: &Options,
+    inputs: impl Iterator<Item = &'a PathBuf> + Clone,
+) -> Result<[Option<ReportFile>; 2], String> {
+    let Some(folder) = &options.log_dir else { return Ok([None, None]) };
+    std::fs::create_dir_all(folder).map_err(|error| cannot_write(folder, error))?;
+    let [a, b] = NAMES
+        .map(|name| ReportFile::create(&folder.join(name).with_extension("log"), inputs.clone()));
+    Ok([Some(a?), Some(b?)])
+}
+
+fn start(
+    options: &Options,
+    guests: &[GuestOptions; 2],
+    builders: [Builder; 2],
+) -> Result<[Arc<Vm>; 2], tandem::Error> {
+    let [a, b] = builders.map(|guest| guest.lossless_console(true));
+    let [mode_a, mode_b] = guests.each_ref().map(|guest| guest.mode.unwrap_or_default());
+    let pair = Pair::builder(a, b).modes(mode_a, mode_b);
+    let Pair { a, b, .. } =
+        options.run.shm.into_iter().fold(pair, PairBuilder::shm_bytes).start()?;
+    for (vm, name) in [&a, &b].into_iter().zip(NAMES) {
+        options.tuning.announce(vm, &format!("guest {name}: "));
+    }
+    Ok([a, b].map(Arc::new))
 }
 
 /// One guest's command.

@@ -1,5 +1,6 @@
 //! From a role's lists to its seccomp filter.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use nix::libc;
@@ -24,16 +25,18 @@ pub(crate) fn apply(role: Role, uses: Uses) -> io::Result<()> {
 }
 
 fn compile(role: Role, uses: Uses) -> Result<BpfProgram, BackendError> {
-    let rules = calls::system_calls(role, uses).into_iter();
-    let rules = rules.map(|call| Ok((call.id().into(), allowed_arguments(call, role)?)));
+    let (mut plain, mut narrowed) = (BTreeSet::new(), BTreeMap::new());
+    for call in calls::system_calls(role, uses) {
+        match allowed_arguments(call, role)? {
+            rules if rules.is_empty() => _ = plain.insert(call),
+            rules => _ = narrowed.insert(call.id().into(), rules),
+        }
+    }
     let (forbidden, allowed) = (SeccompAction::Trap, SeccompAction::Allow);
-    let filter = SeccompFilter::new(
-        rules.collect::<Result<_, _>>()?,
-        forbidden,
-        allowed,
-        TargetArch::x86_64,
-    )?;
-    Ok([quiet_refusals(role), filter.try_into()?].concat())
+    let rest = SeccompFilter::new(narrowed, forbidden, allowed.clone(), TargetArch::x86_64)?;
+    let unknown = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
+    let plain = shortcut(&Vec::from_iter(plain), allowed)?;
+    Ok([shortcut(calls::refused_quietly(role), unknown)?, plain, rest.try_into()?].concat())
 }
 
 /// One rule for each permitted value; none if any will do.
@@ -53,7 +56,8 @@ fn allowed_arguments(call: Sysno, role: Role) -> Result<Vec<SeccompRule>, Backen
         _ => return Ok(Vec::new()),
     };
     let rule = |value: u32| {
-        let matches = SeccompCmpOp::MaskedEq(mask.into());
+        let matches =
+            if mask == u32::MAX { SeccompCmpOp::Eq } else { SeccompCmpOp::MaskedEq(mask.into()) };
         SeccompRule::new(vec![SeccompCondition::new(
             argument,
             SeccompCmpArgLen::Dword,
@@ -64,20 +68,27 @@ fn allowed_arguments(call: Sysno, role: Role) -> Result<Vec<SeccompRule>, Backen
     values.into_iter().map(rule).collect()
 }
 
-/// A filter of seccompiler's has two outcomes, and a second filter would slow each thread's start.
-fn quiet_refusals(role: Role) -> BpfProgram {
-    const LOAD_NUMBER: u16 = 0x20;
-    const SKIP_UNLESS_EQUAL: u16 = 0x15;
+/// Gives `calls` the outcome `action`, and goes on with any other. seccompiler would take five
+/// instructions for each, which the kernel compiles at each thread's start, and knows two outcomes.
+fn shortcut(calls: &[Sysno], action: SeccompAction) -> Result<BpfProgram, BackendError> {
+    const LOAD: u16 = 0x20;
+    const JUMP_IF_EQUAL: u16 = 0x15;
+    const JUMP: u16 = 0x05;
     const RETURN: u16 = 0x06;
-    let step = |code, k, jf| sock_filter { code, jt: 0, jf, k };
-    let unknown = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
-    let refuse = |call: &Sysno| {
-        [
-            step(SKIP_UNLESS_EQUAL, call.id().cast_unsigned(), 1),
-            step(RETURN, unknown.clone().into(), 0),
-        ]
-    };
-    std::iter::once(step(LOAD_NUMBER, 0, 0))
-        .chain(calls::refused_quietly(role).iter().flat_map(refuse))
-        .collect()
+    const NUMBER: u32 = 0;
+    const ARCHITECTURE: u32 = 4;
+    const X86_64: u32 = 0xc000_003e;
+    let step = |code, k, jt, jf| sock_filter { code, jt, jf, k };
+    let too_many = |_| BackendError::FilterTooLarge(calls.len());
+    let (count, past_the_end) = (u8::try_from(calls.len()), u8::try_from(calls.len() + 3));
+    let mut program = vec![
+        step(LOAD, ARCHITECTURE, 0, 0),
+        step(JUMP_IF_EQUAL, X86_64, 0, past_the_end.map_err(too_many)?),
+        step(LOAD, NUMBER, 0, 0),
+    ];
+    for (call, to_return) in calls.iter().zip((1..=count.map_err(too_many)?).rev()) {
+        program.push(step(JUMP_IF_EQUAL, call.id().cast_unsigned(), to_return, 0));
+    }
+    program.extend([step(JUMP, 1, 0, 0), step(RETURN, action.into(), 0, 0)]);
+    Ok(program)
 }

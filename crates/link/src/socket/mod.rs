@@ -24,6 +24,9 @@ pub(crate) use wire::MAGIC;
 /// How long either end bears the other's silence during a join.
 const SILENCE: Duration = Duration::from_secs(10);
 
+/// Two ends that start together meet at the lock, which is held for about this long.
+const MOMENT: Duration = Duration::from_micros(200);
+
 /// When to give up a join.
 #[derive(Clone, Copy, Debug)]
 pub struct Patience<'a> {
@@ -44,7 +47,7 @@ impl<'a> Patience<'a> {
 
     /// Waits for `fd` to be readable or, with none, for a moment.
     pub(crate) fn wait(&self, fd: Option<BorrowedFd>, awaited: &'static str) -> Result<(), Error> {
-        let moment = Instant::now() + Duration::from_millis(2);
+        let moment = Instant::now() + MOMENT;
         let until = if fd.is_some() { self.deadline } else { moment };
         let stop = self.stop.map(|stop| PollFd::new(stop, PollFlags::IN));
         let fd = fd.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));

@@ -90,7 +90,7 @@ pub fn table(runner: &Runner, section: &mut Section) -> Result {
         section.not_run("guest halt polling", "the probe then spins, which needs two CPUs");
     }
     let rivals = Vec::from_iter(settings.into_iter().map(rival));
-    race(runner, section, [3, 10], runner.pick([10, 1000, 5000]), &rivals)
+    race(runner, section, [5, 10], runner.pick([10, 1000, 5000]), &rivals)
 }
 
 pub fn low_latency(runner: &Runner, section: &mut Section) -> Result {

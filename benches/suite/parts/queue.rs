@@ -78,7 +78,7 @@ pub fn stream(runner: &Runner, section: &mut Section) -> Result {
 
     let sizes =
         runner.pick([&[65536][..], &[64, 1024, 65536], &[8, 64, 256, 1024, 4096, 16384, 65536]]);
-    runner.in_turn([9, 30], sizes, |&size: &u32| {
+    runner.in_turn([15, 30], sizes, |&size: &u32| {
         let count =
             runner.pick([10, (600_000_000 / size).min(count), (2_000_000_000 / size).min(count)]);
         let (options, gigabytes) =

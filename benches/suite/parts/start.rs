@@ -41,7 +41,7 @@ fn present<T>(
 pub fn probe(runner: &Runner, section: &mut Section) -> Result {
     let rivals =
         present(section, vec![("Tandem", TANDEM, Vmm::tandem("")), ("QEMU", QEMU, Vmm::Qemu)]);
-    runner.in_turn([9, 30], &rivals, |(name, vmm)| {
+    runner.in_turn([25, 50], &rivals, |(name, vmm)| {
         let court = vmm.court(PROBE)?;
         let started = Instant::now();
         let mut echo = court.start(1, "pingpong=echo")?;

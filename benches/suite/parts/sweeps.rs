@@ -23,7 +23,7 @@ fn sweep(runner: &Runner, section: &mut Section, options: &[(String, String)]) -
     let rivals = Vec::from_iter(
         modes(runner).iter().flat_map(|mode| options.iter().map(move |it| (mode, it))),
     );
-    runner.in_turn([3, 10], &rivals, |(mode, (name, option))| {
+    runner.in_turn([7, 15], &rivals, |(mode, (name, option))| {
         let [ask, answer] =
             ["ask", "answer"].map(|it| format!("workload={it} count={count} {option}"));
         let times =
@@ -73,7 +73,7 @@ pub fn placement(runner: &Runner, section: &mut Section) -> Result {
             rivals.push((format!("{mode}, {host}, free"), Vmm::tandem(&format!("--mode {mode}"))));
             rivals.push((format!("{mode}, {host}, pinned"), Vmm::Tandem(pinned)));
         }
-        race(runner, section, [3, 15], runner.pick([10, 500, 2000]), &rivals)?;
+        race(runner, section, [5, 15], runner.pick([10, 500, 2000]), &rivals)?;
         for [free, pinned] in rivals.as_chunks().0 {
             section.ratio(&format!("{} p50", pinned.0), &format!("{} p50", free.0), Lower, None);
         }

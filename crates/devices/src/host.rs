@@ -132,6 +132,6 @@ impl<T: Interrupts + Traps + Mapper + Power + Send + Sync> Host for T {}
 pub trait EventLoop {
     /// Calls `handler` while `signal` is raised. A handler never blocks.
     fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result;
-    /// A handle on the same loop, for other threads and for later. What it fails to watch ends the run.
+    /// A handle on the same loop, for other threads and for later.
     fn remote(&self) -> Box<dyn EventLoop + Send>;
 }

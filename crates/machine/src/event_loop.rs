@@ -1,39 +1,49 @@
-//! The loop that waits on descriptors. Mode `simple` receives through it.
+//! The loop that waits on descriptors. Mode `simple` receives through it, so from a wake-up to a
+//! handler there is only an index.
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
+use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use event_manager::{
-    EventManager, EventOps, EventSet, Events, MutEventSubscriber, RemoteEndpoint, SubscriberOps,
-};
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use parking_lot::Mutex;
 use tandem_devices::host::{self, Doing, Result};
 use tandem_link::Signal;
 use tandem_queue::{Pace, Policy};
 
 use crate::run::Run;
 
-const FOREVER: i32 = -1;
-
-struct Subscriber {
+struct Watch {
     /// Open for as long as it is watched.
     _source: Box<dyn AsFd + Send>,
     handler: Box<dyn FnMut() + Send>,
 }
 
-impl MutEventSubscriber for Subscriber {
-    fn process(&mut self, _: Events, _: &mut EventOps) {
-        (self.handler)();
-    }
+/// Adds to the loop, from any thread.
+#[derive(Clone)]
+struct Registrar {
+    epoll: Arc<Epoll>,
+    /// The way to the loop, and the index of the next watch.
+    next: Arc<Mutex<(mpsc::Sender<Watch>, u64)>>,
+}
 
-    // `add` registers the source, since it can report a failure.
-    fn init(&mut self, _: &mut EventOps) {}
+impl Registrar {
+    fn add(&self, source: Box<dyn AsFd + Send>, handler: Box<dyn FnMut() + Send>) -> Result {
+        let (to_loop, index) = &mut *self.next.lock();
+        let event = EpollEvent::new(EpollFlags::EPOLLIN, *index);
+        self.epoll.add(source.as_fd(), event).doing("watch a descriptor")?;
+        *index += 1;
+        // A loop that is gone has no use for it.
+        let _ = to_loop.send(Watch { _source: source, handler });
+        Ok(())
+    }
 }
 
 pub(crate) struct EventLoop {
-    manager: EventManager<Subscriber>,
+    registrar: Registrar,
+    added: mpsc::Receiver<Watch>,
     /// Only if it may poll.
     pace: Option<Pace>,
     run: Arc<Run>,
@@ -41,13 +51,11 @@ pub(crate) struct EventLoop {
 
 impl EventLoop {
     pub(crate) fn new(run: Arc<Run>, may_poll: bool) -> Result<Self> {
-        Ok(Self {
-            manager: EventManager::new()
-                .map_err(io::Error::other)
-                .doing("create the event loop")?,
-            pace: may_poll.then(|| Pace::new(Policy::default())),
-            run,
-        })
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).doing("create the event loop")?;
+        let (to_loop, added) = mpsc::channel();
+        let registrar =
+            Registrar { epoll: Arc::new(epoll), next: Arc::new(Mutex::new((to_loop, 0))) };
+        Ok(Self { registrar, added, pace: may_poll.then(|| Pace::new(Policy::default())), run })
     }
 
     /// Calls `handler` from `deadline` on. Unlike a timeout on each wait, it costs a wait nothing.
@@ -58,71 +66,60 @@ impl EventLoop {
         // Zero would turn the timer off.
         let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
         timer.set(Expiration::OneShot(left.into()), TimerSetTimeFlags::empty()).doing(action)?;
-        add(&mut self.manager, Box::new(timer), handler)
+        self.registrar.add(Box::new(timer), handler)
     }
 
     /// Returns when the run is over.
     pub(crate) fn serve(&mut self) -> Result {
-        let run = &self.run;
-        add(&mut self.manager, Box::new(run.over.clone()), Box::new(|| {}))?;
-        let (started, mut timeout) = (Instant::now(), FOREVER);
+        let Self { registrar, added, pace, run } = self;
+        registrar.add(Box::new(run.over.clone()), Box::new(|| {}))?;
+        let (mut watches, mut events) = (Vec::new(), [EpollEvent::empty(); 32]);
+        let (started, mut timeout) = (Instant::now(), EpollTimeout::NONE);
         loop {
-            let events = self.manager.run_with_timeout(timeout);
-            let events = events.map_err(io::Error::other).doing("wait for events")?;
+            let count = match registrar.epoll.wait(&mut events, timeout) {
+                Err(Errno::EINTR) => 0,
+                count => count.doing("wait for events")?,
+            };
+            for index in events[..count].iter().filter_map(|it| usize::try_from(it.data()).ok()) {
+                // A watch is sent just after its descriptor is added.
+                watches.extend(added.iter().take((index + 1).saturating_sub(watches.len())));
+                (watches[index].handler)();
+            }
             if run.is_over() {
                 return Ok(());
             }
-            if events > 0 {
+            if count > 0 {
                 run.counters.event_loop_wakeups.count();
             } else {
                 // A poll gives way to any thread that has work.
                 std::thread::yield_now();
             }
-            if let Some(pace) = &mut self.pace {
+            if let Some(pace) = pace {
                 let now = started.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
-                pace.note(now, events as u64);
-                timeout = if pace.should_poll(now) { 0 } else { FOREVER };
+                pace.note(now, count as u64);
+                timeout =
+                    if pace.should_poll(now) { EpollTimeout::ZERO } else { EpollTimeout::NONE };
             }
         }
     }
 }
 
-fn add(
-    manager: &mut dyn SubscriberOps<Subscriber = Subscriber>,
-    source: Box<dyn AsFd + Send>,
-    handler: Box<dyn FnMut() + Send>,
-) -> Result {
-    let events = Events::new_raw(source.as_fd().as_raw_fd(), EventSet::IN);
-    let id = manager.add_subscriber(Subscriber { _source: source, handler });
-    let added = manager.event_ops(id).and_then(|mut ops| ops.add(events));
-    added.map_err(io::Error::other).doing("watch a descriptor")
-}
-
 impl host::EventLoop for EventLoop {
     fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result {
-        add(&mut self.manager, Box::new(signal), handler)
+        self.registrar.watch(signal, handler)
     }
 
     fn remote(&self) -> Box<dyn host::EventLoop + Send> {
-        Box::new(Remote { endpoint: self.manager.remote_endpoint(), run: self.run.clone() })
+        self.registrar.remote()
     }
 }
 
-struct Remote {
-    endpoint: RemoteEndpoint<Subscriber>,
-    run: Arc<Run>,
-}
-
-impl host::EventLoop for Remote {
+impl host::EventLoop for Registrar {
     fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result {
-        let run = self.run.clone();
-        let sent = self
-            .endpoint
-            .fire(move |it| add(it, Box::new(signal), handler).unwrap_or_else(|e| run.end(e)));
-        sent.map_err(io::Error::other).doing("reach the event loop")
+        self.add(Box::new(signal), handler)
     }
 
     fn remote(&self) -> Box<dyn host::EventLoop + Send> {
-        Box::new(Self { endpoint: self.endpoint.clone(), run: self.run.clone() })
+        Box::new(self.clone())
     }
 }

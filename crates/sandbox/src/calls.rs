@@ -89,16 +89,17 @@ pub(crate) fn refused_quietly(role: Role) -> &'static [Sysno] {
     }
 }
 
+// A filter tries them in order, so the two of each round trip come first.
+const KVM_RUN: &[u32] = &[0x0000_ae80];
 const KVM_DEVICES: &[u32] = &[
+    0x4020_aea5, // KVM_SIGNAL_MSI
     0x4020_ae46, // KVM_SET_USER_MEMORY_REGION
     0x4008_ae61, // KVM_IRQ_LINE
     0x4008_ae6a, // KVM_SET_GSI_ROUTING
     0x4020_ae76, // KVM_IRQFD
     0x4040_ae79, // KVM_IOEVENTFD
-    0x4020_aea5, // KVM_SIGNAL_MSI
 ];
 const KVM_VCPU: &[u32] = &[
-    0x0000_ae80, // KVM_RUN
     0x8090_ae81, // KVM_GET_REGS
     0x8138_ae83, // KVM_GET_SREGS
     0x8004_ae98, // KVM_GET_MP_STATE
@@ -133,10 +134,11 @@ const PERF_EVENT_IOC_ID: &[u32] = &[0x8008_2407];
 pub(crate) fn ioctls(role: Role) -> Vec<u32> {
     match role {
         Role::Process => {
-            [KVM_VCPU, KVM_DEVICES, KVM_SET_UP, PERF_EVENT_IOC_ID, FIONBIO, TERMINAL].concat()
+            [KVM_RUN, KVM_DEVICES, KVM_VCPU, KVM_SET_UP, PERF_EVENT_IOC_ID, FIONBIO, TERMINAL]
+                .concat()
         }
-        Role::Events => [KVM_VCPU, KVM_DEVICES, PERF_EVENT_IOC_ID].concat(),
-        Role::Vcpu => [KVM_VCPU, KVM_DEVICES].concat(),
+        Role::Events => [KVM_RUN, KVM_DEVICES, KVM_VCPU, PERF_EVENT_IOC_ID].concat(),
+        Role::Vcpu => [KVM_RUN, KVM_DEVICES, KVM_VCPU].concat(),
         Role::Socket => [KVM_DEVICES, FIONBIO].concat(),
         Role::Share | Role::Plain => Vec::new(),
     }

@@ -12,6 +12,15 @@ use syscalls::Sysno;
 
 use crate::calls::{self, Role, Uses};
 
+// Classic BPF, and the fields of `seccomp_data`.
+const LOAD: u16 = 0x20;
+const JUMP_IF_EQUAL: u16 = 0x15;
+const JUMP: u16 = 0x05;
+const RETURN: u16 = 0x06;
+const NUMBER: u32 = 0;
+const ARCHITECTURE: u32 = 4;
+const X86_64: u32 = 0xc000_003e;
+
 /// Not F_SETOWN, which would send signals to another process.
 #[rustfmt::skip]
 const FCNTLS: [i32; 9] = [
@@ -35,8 +44,19 @@ fn compile(role: Role, uses: Uses) -> Result<BpfProgram, BackendError> {
     let (forbidden, allowed) = (SeccompAction::Trap, SeccompAction::Allow);
     let rest = SeccompFilter::new(narrowed, forbidden, allowed.clone(), TargetArch::x86_64)?;
     let unknown = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
-    let plain = shortcut(&Vec::from_iter(plain), allowed)?;
-    Ok([shortcut(calls::refused_quietly(role), unknown)?, plain, rest.try_into()?].concat())
+    let shortcuts = [
+        shortcut(calls::refused_quietly(role), unknown)?,
+        shortcut(&Vec::from_iter(plain), allowed)?,
+    ]
+    .concat();
+    // The kernel remembers the verdict on a plain call, but runs the filter for each ioctl.
+    let length = u32::try_from(shortcuts.len()).unwrap_or(u32::MAX);
+    let past_them = vec![
+        step(LOAD, NUMBER, 0, 0),
+        step(JUMP_IF_EQUAL, Sysno::ioctl.id().cast_unsigned(), 0, 1),
+        step(JUMP, length, 0, 0),
+    ];
+    Ok([past_them, shortcuts, rest.try_into()?].concat())
 }
 
 /// One rule for each permitted value; none if any will do.
@@ -68,17 +88,13 @@ fn allowed_arguments(call: Sysno, role: Role) -> Result<Vec<SeccompRule>, Backen
     values.into_iter().map(rule).collect()
 }
 
+fn step(code: u16, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code, jt, jf, k }
+}
+
 /// Gives `calls` the outcome `action`, and goes on with any other. seccompiler would take five
 /// instructions for each, which the kernel compiles at each thread's start, and knows two outcomes.
 fn shortcut(calls: &[Sysno], action: SeccompAction) -> Result<BpfProgram, BackendError> {
-    const LOAD: u16 = 0x20;
-    const JUMP_IF_EQUAL: u16 = 0x15;
-    const JUMP: u16 = 0x05;
-    const RETURN: u16 = 0x06;
-    const NUMBER: u32 = 0;
-    const ARCHITECTURE: u32 = 4;
-    const X86_64: u32 = 0xc000_003e;
-    let step = |code, k, jt, jf| sock_filter { code, jt, jf, k };
     let too_many = |_| BackendError::FilterTooLarge(calls.len());
     let (count, past_the_end) = (u8::try_from(calls.len()), u8::try_from(calls.len() + 3));
     let mut program = vec![

@@ -32,7 +32,9 @@ pub(super) fn by_channel(kind: fn(usize) -> Event, events: u64) -> u32 {
 }
 
 fn indices(events: u64) -> impl Iterator<Item = usize> {
-    (0..=EVENTS).filter(move |index| events >> index & 1 != 0)
+    let without_lowest =
+        std::iter::successors(Some(events & EVERYTHING), |left| Some(left & left.wrapping_sub(1)));
+    without_lowest.take_while(|&left| left != 0).map(|left| left.trailing_zeros() as usize)
 }
 
 fn set(indices: impl Iterator<Item = usize>) -> u64 {

@@ -22,11 +22,17 @@ pub struct Guest {
 }
 
 impl Guest {
+    /// It ends with this process, even if that is killed.
     pub fn start(mut command: Command) -> Result<Self> {
-        let (output, writer) = std::io::pipe()?;
-        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         // SAFETY: prctl is safe to call between fork and exec.
         unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        Self::start_without_fork(command)
+    }
+
+    /// For a start that is timed: a fork would add the time to copy this process.
+    pub fn start_without_fork(mut command: Command) -> Result<Self> {
+        let (output, writer) = std::io::pipe()?;
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         let child =
             command.spawn().map_err(|e| format!("{}: {e}", command.get_program().display()))?;
         let (sender, incoming) = mpsc::channel();

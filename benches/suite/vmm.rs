@@ -86,6 +86,10 @@ pub struct Court {
 
 impl Court {
     pub fn start(&self, side: usize, cmdline: &str) -> Result<Guest> {
+        Guest::start(self.command(side, cmdline)?)
+    }
+
+    pub fn command(&self, side: usize, cmdline: &str) -> Result<Command> {
         let Self { kernel, socket, .. } = self;
         let mut process;
         match &self.vmm {
@@ -108,6 +112,6 @@ impl Court {
                 process.args(["-kernel", kernel, "-append", cmdline]);
             }
         }
-        Guest::start(process)
+        Ok(process)
     }
 }

@@ -44,8 +44,10 @@ pub fn probe(runner: &Runner, section: &mut Section) -> Result {
     runner.in_turn([25, 50], &rivals, |(name, vmm)| {
         let court = vmm.court(PROBE)?;
         let started = Instant::now();
-        let mut echo = court.start(1, "pingpong=echo")?;
-        let mut ping = court.start(0, "pingpong=ping pingpong_iterations=1 pingpong_first")?;
+        let mut echo = Guest::start_without_fork(court.command(1, "pingpong=echo")?)?;
+        let mut ping = Guest::start_without_fork(
+            court.command(0, "pingpong=ping pingpong_iterations=1 pingpong_first")?,
+        )?;
         let (first_line, answered) =
             (echo.until("pingpong: ready")?, ping.until("pingpong: first")?);
         record_since(section, &format!("{name} to the first line"), started, first_line);

@@ -21,31 +21,40 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(0, 0, 0),
 ];
 
+/// Nines, and the logarithm of the microseconds.
 fn curve(rounds: &[Vec<u64>]) -> Result<Vec<(f64, f64)>> {
     let mut histogram = Histogram::<u64>::new(3)?;
     rounds.iter().flatten().try_for_each(|&time| histogram.record(time.max(1)))?;
     let nines = (1..=120).map(|step| f64::from(step) * NINES / 120.0);
     let time = |nines: f64| histogram.value_at_quantile(1.0 - 0.1f64.powf(nines)) as f64 / 1000.0;
-    Ok(nines.map(|nines| (nines, time(nines))).collect())
+    Ok(nines.map(|nines| (nines, time(nines).log10())).collect())
 }
 
 pub fn draw(section: &Section, path: &Path) -> Result {
-    let curves =
-        section.samples.values().map(|rounds| curve(rounds)).collect::<Result<Vec<_>>>()?;
+    // Numbers in a name go by their size.
+    let mut series = Vec::from_iter(&section.samples);
+    series.sort_by_key(|(name, _)| name.chars().take_while(char::is_ascii_digit).count());
+    let curves = series.iter().map(|(_, rounds)| curve(rounds)).collect::<Result<Vec<_>>>()?;
     let times = curves.iter().flatten().map(|point| point.1);
-    let (least, most) = (times.clone().fold(f64::MAX, f64::min), times.fold(0.0, f64::max));
+    let (least, most) = (times.clone().fold(f64::MAX, f64::min), times.fold(f64::MIN, f64::max));
 
     let height = 420.max(70 + 18 * u32::try_from(curves.len())?);
     let page = SVGBackend::new(path, (960, height)).into_drawing_area();
     page.fill(&WHITE)?;
     let page = page.titled(&format!("{} ({})", section.title, section.host), ("sans-serif", 20))?;
     let (left, legend) = page.split_horizontally(670);
-    let percentiles = vec![2f64.log10(), 1.0, 2.0, 3.0];
+    let percentiles = Axis(0.0..NINES, vec![2f64.log10(), 1.0, 2.0, 3.0]);
+    let steps: &[f64] =
+        if most - least < 1.5 { &[1.0, 1.5, 2.0, 3.0, 4.0, 5.0, 7.0] } else { &[1.0, 3.0] };
+    let marks =
+        (-3..8).flat_map(|power| steps.iter().map(move |step| f64::from(power) + step.log10()));
+    let span = least - 0.1..most + 0.1;
+    let times = Axis(span.clone(), marks.filter(|mark| span.contains(mark)).collect());
     let mut chart = ChartBuilder::on(&left)
         .margin(16)
         .x_label_area_size(40)
         .y_label_area_size(60)
-        .build_cartesian_2d(Axis(percentiles), (least / 1.2..most * 1.2).log_scale())?;
+        .build_cartesian_2d(percentiles, times)?;
     chart
         .configure_mesh()
         .label_style(("sans-serif", 15))
@@ -54,10 +63,9 @@ pub fn draw(section: &Section, path: &Path) -> Result {
             format!("{}", (1000.0 - 1000.0 * 0.1f64.powf(*nines)).round() / 10.0)
         })
         .y_desc("µs")
-        .y_labels(20)
-        .y_label_formatter(&|time| format!("{}", (time * 1000.0).round() / 1000.0))
+        .y_label_formatter(&|time| format!("{}", (10f64.powf(*time) * 1000.0).round() / 1000.0))
         .draw()?;
-    for ((index, name), curve) in (0..).zip(section.samples.keys()).zip(curves) {
+    for ((index, name), curve) in (0..).zip(series.iter().map(|it| it.0)).zip(curves) {
         // Past the last colour, lines have dashes.
         let (style, dash) = (
             COLOURS[index % COLOURS.len()].stroke_width(2),
@@ -76,8 +84,8 @@ pub fn draw(section: &Section, path: &Path) -> Result {
     Ok(page.present()?)
 }
 
-/// From 0 to [`NINES`], with marks at these places.
-struct Axis(Vec<f64>);
+/// A range, with marks at these places.
+struct Axis(std::ops::Range<f64>, Vec<f64>);
 
 impl Ranged for Axis {
     type FormatOption = plotters::coord::ranged1d::DefaultFormatting;
@@ -88,10 +96,10 @@ impl Ranged for Axis {
     }
 
     fn key_points<Hint: plotters::coord::ranged1d::KeyPointHint>(&self, _: Hint) -> Vec<f64> {
-        self.0.clone()
+        self.1.clone()
     }
 
     fn range(&self) -> std::ops::Range<f64> {
-        0.0..NINES
+        self.0.clone()
     }
 }

@@ -36,10 +36,12 @@ const ANY_THREAD: &[Sysno] = &[
     close, fcntl, poll, ppoll, pread64, preadv2, pwrite64, read, write, writev, lseek, flock,
     fstat, fstatfs, lstat, newfstatat, stat, statx,
 ];
-/// A doorbell to a new ivshmem peer reads the server's socket, on whichever thread rings it.
-const DEVICES: &[Sysno] = &[ioctl, eventfd2, recvmsg, readlink, readlinkat, sched_setaffinity];
+/// A doorbell to a new ivshmem peer reads the server's socket, on whichever thread rings it, and a
+/// vector found there goes to the event loop.
+const DEVICES: &[Sysno] =
+    &[ioctl, epoll_ctl, eventfd2, recvmsg, readlink, readlinkat, sched_setaffinity];
 const VCPU: &[Sysno] = &[timer_create, timer_delete, timer_settime];
-const EVENTS: &[Sysno] = &[epoll_ctl, epoll_pwait, epoll_wait, shutdown];
+const EVENTS: &[Sysno] = &[epoll_pwait, epoll_wait, shutdown];
 /// Only where page faults are timed.
 const TRACING: &[Sysno] = &[perf_event_open];
 #[rustfmt::skip]

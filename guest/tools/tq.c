@@ -98,32 +98,30 @@ static void finish(void)
 	check(tq_drain(queue, timeout));
 }
 
+/* Both go through a buffer: a share's file system cannot read or write device memory. */
 static void cat_out(void)
 {
 	/* Several fit in the ring, so that both ends work at once. */
 	size_t chunk = tq_largest_message(queue) / 4;
-	ssize_t length;
+	char *buffer = allocate(chunk, 1);
 
-	do {
-		void *slot = NULL;
-
-		check(tq_reserve(queue, &slot, chunk, timeout));
-		length = read(STDIN_FILENO, slot, chunk);
+	for (ssize_t length; (length = read(STDIN_FILENO, buffer, chunk));) {
 		if (length < 0)
 			err(1, "standard input");
-		if (length)
-			check(tq_commit(queue, length));
-	} while (length);
+		check(tq_send(queue, buffer, length, timeout));
+	}
 	finish();
 }
 
 static void cat_in(void)
 {
+	char *buffer = allocate(tq_largest_message(queue), 1);
 	const void *bytes;
 
 	for (size_t length; (length = next_message(&bytes)); tq_release(queue)) {
+		memcpy(buffer, bytes, length);
 		for (size_t done = 0; done < length;) {
-			ssize_t written = write(STDOUT_FILENO, (const char *)bytes + done, length - done);
+			ssize_t written = write(STDOUT_FILENO, buffer + done, length - done);
 
 			if (written < 0)
 				err(1, "standard output");

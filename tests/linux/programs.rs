@@ -64,6 +64,17 @@ fn cat_moves_100_mib_and_the_other_commands_work() {
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
+fn cat_reads_and_writes_files_on_a_share() {
+    let (scratch, content) = (Scratch::new(), b"0123456789".repeat(20_000));
+    scratch.file("in", &content);
+    let guests = ["pair", "--kernel", &built("bzImage"), "--share", &scratch.path("")];
+    let commands = ["--a-exec", "tq cat <in", "--b-exec", "tq cat -l >out"];
+    tandem(&[&guests[..], &commands].concat()).assert_status(0);
+    assert!(std::fs::read(scratch.path("out")).unwrap() == content);
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
 fn the_epoll_example_receives_in_each_mode() {
     for [a, b] in [[Mode::Simple, Mode::Receive], [Mode::Both, Mode::Simple]] {
         let pair = Pair::builder(guest(), guest()).modes(a, b).start().unwrap();

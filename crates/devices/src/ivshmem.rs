@@ -9,7 +9,8 @@ use tandem_link::ivshmem::{Client, Peers};
 use crate::bus::{Space, aligned_word};
 use crate::host::{EventLoop, Host, Result, Shutdown, Trap, move_memory};
 use crate::mailbox::Mode;
-use crate::pci::{Bar, BarKind, Control, Description, Function, MsixTable, Vectors};
+use crate::pci::vectors::{ALL, Vectors, Way};
+use crate::pci::{Bar, BarKind, Control, Description, Function, MsixTable};
 use crate::shortcut::{Bindings, Ioeventfds};
 
 const REGISTER_BAR: usize = 0;
@@ -67,8 +68,9 @@ impl Ivshmem {
         mode: Mode,
     ) -> Arc<Self> {
         let vector_count = u16::try_from(client.vectors()).unwrap_or(1);
+        let way = if mode == Mode::Simple { Way::Relayed } else { Way::Direct };
         let state = Mutex::new(State {
-            vectors: Vectors::new(host.clone(), vector_count, mode != Mode::Simple),
+            vectors: Vectors::new(host.clone(), vector_count, way),
             event_loop: event_loop.remote(),
             peers: Peers::new(),
             ioeventfds: Ioeventfds::default(),
@@ -95,7 +97,7 @@ impl Ivshmem {
             shm_bytes: self.client.memory().size(),
             peers: state.peers.keys().copied().filter(|&peer| peer != id).collect(),
             signals_sent_by_vmm: state.sent,
-            signals_received_by_vmm: state.vectors.relayed,
+            signals_received_by_vmm: state.vectors.count_taken(ALL),
         }
     }
 
@@ -104,13 +106,12 @@ impl Ivshmem {
         let own = peers.get(&self.client.id()).into_iter().flatten();
         for (vector, signal) in own.enumerate().skip(state.vectors.connected()) {
             state.vectors.connect(signal.clone())?;
-            if self.mode == Mode::Simple {
+            if state.vectors.way() == Way::Relayed {
                 let device = Arc::downgrade(self);
                 let relay = move || {
-                    device
-                        .upgrade()
-                        .into_iter()
-                        .for_each(|it| it.state.lock().vectors.relay(vector))
+                    if let Some(device) = device.upgrade() {
+                        device.state.lock().vectors.collect(1 << vector);
+                    }
                 };
                 state.event_loop.watch(signal.clone(), Box::new(relay))?;
             }

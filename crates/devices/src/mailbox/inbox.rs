@@ -1,4 +1,4 @@
-//! The receiving half: from the peer's eventfds to the guest's MSI-X.
+//! The receiving half: the mailbox's own mask and status, over its [`Vectors`].
 //!
 //! Sets of events are bits: [`Event::index`] for the peer's, and [`LINK_CHANGE`].
 
@@ -8,11 +8,9 @@ use tandem_link::{CHANNELS, EVENTS, End, Event, Signal};
 
 use super::{Mode, Step, Tracer, VectorState};
 use crate::host::{Doing, Host, Msi, Result};
-use crate::pci::{Control, Gate, MsixTable};
-use crate::shortcut::Irqfd;
+use crate::pci::vectors::{ALL, Fate, Vectors, Way, Witness};
 
 pub(super) const LINK_CHANGE: u64 = 1 << EVENTS;
-pub(super) const EVERYTHING: u64 = 2 * LINK_CHANGE - 1;
 
 const ENABLE_CHANNELS: u32 = 0xff;
 const ENABLE_LINK: u32 = 1 << 31;
@@ -31,41 +29,14 @@ pub(super) fn by_channel(kind: fn(usize) -> Event, events: u64) -> u32 {
     (0..CHANNELS).filter(|&channel| events & bit(kind(channel)) != 0).map(|n| 1 << n).sum()
 }
 
-fn indices(events: u64) -> impl Iterator<Item = usize> {
-    let without_lowest =
-        std::iter::successors(Some(events & EVERYTHING), |left| Some(left & left.wrapping_sub(1)));
-    without_lowest.take_while(|&left| left != 0).map(|left| left.trailing_zeros() as usize)
-}
-
-fn set(indices: impl Iterator<Item = usize>) -> u64 {
-    indices.map(|index| 1 << index).sum()
-}
-
-enum Path {
-    /// The VMM takes each signal.
-    ThroughVmm {
-        /// Shown in the status registers.
-        status: u64,
-        /// No interrupt has been sent for these yet.
-        owed: u64,
-    },
-    /// An event waits in its eventfd while it is not live.
-    Direct(Vec<Irqfd>),
-}
-
 pub(super) struct Inbox {
-    host: Arc<dyn Host>,
-    /// By event index, with the link change last.
-    signals: Vec<Arc<Signal>>,
-    msix: MsixTable,
+    pub(super) vectors: Vectors,
+    link_change: Arc<Signal>,
     /// The IEN register.
     enable: u32,
-    /// What the guest sees of the mode. It is independent of the path, so that tracing is unseen.
+    /// With one vector for all, an event stays in the status after its interrupt. This is all that
+    /// the guest sees of the mode, and it is independent of the way, so that tracing is unseen.
     shares_vector: bool,
-    path: Path,
-    tracer: Option<Tracer>,
-    /// The peer's events that this process took from their eventfds.
-    pub(super) received: u64,
 }
 
 impl Inbox {
@@ -75,22 +46,17 @@ impl Inbox {
         mode: Mode,
         tracer: Option<Tracer>,
     ) -> Result<Self> {
-        let mut signals: Vec<_> = Event::all().map(|event| end.incoming(event).clone()).collect();
-        signals.push(Arc::new(Signal::new().doing("create an eventfd")?));
         let shares_vector = mode == Mode::Simple;
-        let path = if shares_vector || tracer.is_some() {
-            Path::ThroughVmm { status: 0, owed: 0 }
-        } else {
-            Path::Direct(signals.iter().map(|signal| Irqfd::new(&*host, signal.clone())).collect())
-        };
-        let (msix, enable) =
-            (MsixTable::new(mode.vectors()), if shares_vector { 0 } else { ENABLE_CHANNELS });
-        Ok(Self { host, signals, msix, enable, shares_vector, path, tracer, received: 0 })
-    }
-
-    /// Whether the event loop must call [`Self::collect`].
-    pub(super) fn needs_watching(&self) -> bool {
-        matches!(self.path, Path::ThroughVmm { .. })
+        let way = if shares_vector || tracer.is_some() { Way::Relayed } else { Way::Direct };
+        let mut vectors = Vectors::new(host, mode.vectors(), way);
+        vectors.witness = tracer.map(witness);
+        let link_change = Arc::new(Signal::new().doing("create an eventfd")?);
+        let mut inbox = Self { vectors, link_change, enable: 0, shares_vector };
+        inbox.set_enable(if shares_vector { 0 } else { ENABLE_CHANNELS })?;
+        for signal in Event::all().map(|event| end.incoming(event)).chain([&inbox.link_change]) {
+            inbox.vectors.connect(signal.clone())?;
+        }
+        Ok(inbox)
     }
 
     pub(super) fn enable(&self) -> u32 {
@@ -98,170 +64,61 @@ impl Inbox {
     }
 
     pub(super) fn set_enable(&mut self, value: u32) -> Result {
-        self.change_masks(|inbox| inbox.enable = value & (ENABLE_CHANNELS | ENABLE_LINK))
+        self.enable = value & (ENABLE_CHANNELS | ENABLE_LINK);
+        let channels = (0..CHANNELS).filter(|channel| value >> channel & 1 != 0);
+        let events: u64 = channels.map(|it| bit(Event::Data(it)) | bit(Event::TxDone(it))).sum();
+        self.vectors.set_enabled(events | if value & ENABLE_LINK == 0 { 0 } else { LINK_CHANGE })
     }
 
-    pub(super) fn control(&self) -> Control {
-        self.msix.control
-    }
-
-    pub(super) fn change_msix(&mut self, change: impl FnOnce(&mut MsixTable)) -> Result {
-        self.change_masks(|inbox| change(&mut inbox.msix))
-    }
-
-    pub(super) fn read_msix(&mut self, offset: u64, data: &mut [u8]) {
-        let pending = if MsixTable::shows_pending(offset) { self.pending() } else { 0 };
-        self.msix.read(offset, data, pending);
-    }
-
-    pub(super) fn vector_states(&mut self) -> Vec<VectorState> {
-        let (held, pending) = (self.held(), self.pending());
-        let [held, live] = [held, self.live()].map(|events| self.vectors_of(events));
-        let state = |(vector, (Msi { address, data }, masked)): (usize, _)| {
-            let [pending, held, live] = [pending, held, live].map(|set| set >> vector & 1 != 0);
-            VectorState { address, data, masked, pending, held, live }
-        };
-        self.msix.entries().enumerate().map(state).collect()
+    /// The peer's events that this process took from their eventfds.
+    pub(super) fn received(&self) -> u64 {
+        self.vectors.count_taken(!LINK_CHANGE)
     }
 
     pub(super) fn announce_link_change(&mut self) {
         // Nobody else holds this eventfd, so raising it cannot block.
-        self.signals[EVENTS].raise();
-        self.collect(LINK_CHANGE);
-    }
-
-    /// On the path through the VMM, takes the signals among `events` and interrupts for them.
-    pub(super) fn collect(&mut self, events: u64) {
-        let taken = if self.needs_watching() { self.take(events) } else { 0 };
-        if let (Path::ThroughVmm { status, owed }, 1..) = (&mut self.path, taken) {
-            *status |= taken;
-            *owed |= taken;
-            self.pay_debts();
-            self.trace(Step::Hold, taken & self.owed());
-        }
+        self.link_change.raise();
+        self.vectors.collect(LINK_CHANGE);
     }
 
     /// Those of `events` that the status registers show.
     pub(super) fn waiting(&mut self, events: u64) -> u64 {
-        self.collect(events);
-        match &self.path {
-            Path::ThroughVmm { status, .. } => status & events,
-            Path::Direct(_) => self.raised(events & !self.live()),
-        }
+        if self.shares_vector { self.vectors.unconsumed(events) } else { self.vectors.held(events) }
     }
 
     /// As [`Self::waiting`], and they wait no longer.
     pub(super) fn consume(&mut self, events: u64) -> u64 {
-        if !self.needs_watching() {
-            // The eventfds of live events are the kernel's to read.
-            return self.take(events & !self.live());
-        }
-        let waiting = self.waiting(events);
-        self.clear_status(events);
-        waiting
+        let relayed = self.vectors.unconsumed(events);
+        let held = self.vectors.consume(events);
+        if self.shares_vector { relayed } else { held }
     }
 
     /// Does nothing in the modes where an ACK may never reach the VMM.
     pub(super) fn acknowledge(&mut self, channel: usize) {
         if self.shares_vector {
-            self.clear_status(bit(Event::Data(channel)));
+            self.vectors.consume(bit(Event::Data(channel)));
         }
     }
 
-    fn clear_status(&mut self, events: u64) {
-        self.trace(Step::Poll, events & self.owed());
-        if let Path::ThroughVmm { status, owed } = &mut self.path {
-            *status &= !events;
-            *owed &= !events;
-        }
+    pub(super) fn vector_states(&mut self) -> Vec<VectorState> {
+        let vectors = &mut self.vectors;
+        let (held, pending) = (vectors.held(ALL), vectors.pending());
+        let [held, live] = [held, vectors.live(ALL)].map(|events| vectors.vectors_of(events));
+        let state = |(vector, (Msi { address, data }, masked)): (usize, _)| {
+            let [pending, held, live] = [pending, held, live].map(|set| set >> vector & 1 != 0);
+            VectorState { address, data, masked, pending, held, live }
+        };
+        vectors.msix().entries().enumerate().map(state).collect()
     }
+}
 
-    fn change_masks(&mut self, change: impl FnOnce(&mut Self)) -> Result {
-        // Signals that came before the change fall under the old masks.
-        self.collect(EVERYTHING);
-        change(self);
-        let live = self.live();
-        if let Path::Direct(irqfds) = &mut self.path {
-            for (vector, irqfd) in irqfds.iter_mut().enumerate() {
-                irqfd.update(
-                    &*self.host,
-                    self.msix.gate(vector).msi().filter(|_| live >> vector & 1 != 0),
-                )?;
-            }
-        }
-        self.pay_debts();
-        Ok(())
-    }
-
-    fn pay_debts(&mut self) {
-        let due = self.live_among(self.owed());
-        self.trace(Step::Deliver, due);
-        if let Path::ThroughVmm { status, owed } = &mut self.path {
-            *owed &= !due;
-            // With a vector of its own, an event that is delivered needs no status.
-            *status &= if self.shares_vector { EVERYTHING } else { !due };
-        }
-        let messages =
-            indices(self.vectors_of(due)).filter_map(|vector| self.msix.gate(vector).msi());
-        messages.for_each(|msi| self.host.send(msi));
-    }
-
-    fn owed(&self) -> u64 {
-        if let Path::ThroughVmm { owed, .. } = self.path { owed } else { 0 }
-    }
-
-    /// The events that will interrupt when they go live.
-    fn held(&mut self) -> u64 {
-        let waiting = self.waiting(EVERYTHING);
-        if self.needs_watching() { self.owed() } else { waiting }
-    }
-
-    /// By vector: what only an MSI-X mask holds back.
-    fn pending(&mut self) -> u64 {
-        let held = self.held();
-        let masked = |&vector: &usize| self.msix.gate(vector) == Gate::Masked;
-        let enabled = indices(held).filter(|&event| self.is_enabled(event));
-        set(indices(self.vectors_of(set(enabled))).filter(masked))
-    }
-
-    /// Whether IEN lets the event through.
-    fn is_enabled(&self, event: usize) -> bool {
-        self.enable & if event == EVENTS { ENABLE_LINK } else { 1 << (event / 2) } != 0
-    }
-
-    fn live(&self) -> u64 {
-        self.live_among(EVERYTHING)
-    }
-
-    fn live_among(&self, events: u64) -> u64 {
-        let is_open =
-            |event| self.msix.gate(if self.shares_vector { 0 } else { event }).msi().is_some();
-        set(indices(events).filter(|&event| self.is_enabled(event) && is_open(event)))
-    }
-
-    fn vectors_of(&self, events: u64) -> u64 {
-        if self.shares_vector { events.min(1) } else { events }
-    }
-
-    fn raised(&self, events: u64) -> u64 {
-        if events == 0 {
-            return 0;
-        }
-        let raised = Signal::raised_among(indices(events).map(|index| &*self.signals[index]));
-        indices(events).enumerate().map(|(nth, index)| (raised >> nth & 1) << index).sum()
-    }
-
-    fn take(&mut self, events: u64) -> u64 {
-        // One poll is cheaper than several reads that find nothing.
-        let likely = if events.is_power_of_two() { events } else { self.raised(events) };
-        let taken = set(indices(likely).filter(|&index| self.signals[index].take()));
-        self.received += u64::from((taken & !LINK_CHANGE).count_ones());
-        taken
-    }
-
-    fn trace(&self, step: fn(Event) -> Step, events: u64) {
-        if let Some(tracer) = &self.tracer {
-            indices(events).filter_map(Event::from_index).for_each(|event| tracer(step(event)));
-        }
-    }
+fn witness(tracer: Tracer) -> Witness {
+    Box::new(move |fate, source| {
+        let Some(event) = Event::from_index(source) else { return };
+        tracer(match fate {
+            Fate::Held => Step::Hold(event),
+            Fate::Delivered => Step::Deliver(event),
+            Fate::Consumed => Step::Poll(event),
+        });
+    })
 }

@@ -16,6 +16,7 @@ use tandem_link::{CHANNELS, End, Event, Peer, Signal};
 
 use crate::bus::aligned_word;
 use crate::host::{EventLoop, Host, Result, Shutdown, move_memory};
+use crate::pci::vectors::Way;
 use crate::pci::{Control, Description, Function};
 use inbox::{Inbox, LINK_CHANGE, bit, by_channel, every};
 pub use inspect::{MailboxRegisters, MailboxState, MailboxStats, VectorState};
@@ -48,13 +49,13 @@ impl Mailbox {
         tracer: Option<Tracer>,
     ) -> Result<Arc<Self>> {
         let inbox = Inbox::new(host.clone(), &end, mode, tracer.clone())?;
-        let needs_watching = inbox.needs_watching();
+        let needs_watching = inbox.vectors.way() == Way::Relayed;
         let state =
             Mutex::new(State { inbox, outbox: Outbox::new(host.clone(), &end, mode, tracer) });
         let mailbox = Arc::new(Self { host, end, mode, state });
         for event in Event::all().filter(|_| needs_watching) {
             let (signal, mailbox) = (mailbox.end.incoming(event).clone(), mailbox.clone());
-            let collect = move || mailbox.state.lock().inbox.collect(bit(event));
+            let collect = move || mailbox.state.lock().inbox.vectors.collect(bit(event));
             event_loop.watch(signal, Box::new(collect))?;
         }
         let observer = mailbox.clone();
@@ -76,7 +77,7 @@ impl Mailbox {
             peer_attached: outbox.peer().attached,
             peer_attachments: outbox.peer().attachments,
             signals_sent_by_vmm: outbox.sent,
-            signals_received_by_vmm: inbox.received,
+            signals_received_by_vmm: inbox.received(),
             channels_on_exit_path: outbox.fallen_back(),
         }
     }
@@ -94,7 +95,7 @@ impl Mailbox {
             data: (0..CHANNELS).map(|channel| self.end.peer_word(channel)).collect(),
             sent: (0..CHANNELS).map(|channel| self.end.own_word(channel)).collect(),
         };
-        let Control { bus_master, msix_enabled, function_masked } = inbox.control();
+        let Control { bus_master, msix_enabled, function_masked } = inbox.vectors.msix().control;
         MailboxState {
             registers,
             bus_master,
@@ -182,7 +183,7 @@ impl Function for Mailbox {
     }
 
     fn set_control(&self, control: Control) -> Result {
-        self.state.lock().inbox.change_msix(|msix| msix.control = control)
+        self.state.lock().inbox.vectors.change(|msix| msix.control = control)
     }
 
     fn place_bar(&self, bar: usize, address: Option<u64>) -> Result {
@@ -196,7 +197,7 @@ impl Function for Mailbox {
 
     fn read_bar(&self, bar: usize, offset: u64, data: &mut [u8]) -> Result {
         match (bar, aligned_word(offset, data).and(Register::at(offset))) {
-            (MSIX_BAR, _) => self.state.lock().inbox.read_msix(offset, data),
+            (MSIX_BAR, _) => self.state.lock().inbox.vectors.read(offset, data),
             (REGISTER_BAR, Some(register)) => {
                 let (value, signal) = self.read_register(register);
                 data.copy_from_slice(&value.to_le_bytes());
@@ -214,7 +215,9 @@ impl Function for Mailbox {
                 Some(register) => self.write_register(register, value)?,
                 None => None,
             },
-            (MSIX_BAR, _) => return self.state.lock().inbox.change_msix(|m| m.write(offset, data)),
+            (MSIX_BAR, _) => {
+                return self.state.lock().inbox.vectors.change(|it| it.write(offset, data));
+            }
             _ => None,
         };
         event.inspect(|&event| self.ring(event));

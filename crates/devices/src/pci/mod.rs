@@ -4,11 +4,11 @@
 mod config;
 mod msix;
 mod root;
-mod vectors;
+pub(crate) mod vectors;
 
-pub(crate) use msix::{Gate, MsixTable};
+use msix::Gate;
+pub(crate) use msix::MsixTable;
 pub use root::{CONFIG_PORTS, NoRoom, Root, Windows};
-pub(crate) use vectors::Vectors;
 
 use crate::bus::Space;
 use crate::host::Result;

@@ -40,6 +40,10 @@ impl MsixTable {
         Self { control: Control::default(), entries }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     /// Each vector's message, and whether its own mask bit is set.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (Msi, bool)> {
         self.entries.iter().map(decode)

@@ -8,7 +8,8 @@ use virtio_queue::QueueT;
 use super::queues::NO_VECTOR;
 use super::{Backend, Identity};
 use crate::host::{Host, Result};
-use crate::pci::{Bar, BarKind, Control, Description, Function, MsixTable, Vectors};
+use crate::pci::vectors::{Vectors, Way};
+use crate::pci::{Bar, BarKind, Control, Description, Function, MsixTable};
 
 const REGISTER_BAR: usize = 0;
 const MSIX_BAR: usize = 1;
@@ -47,7 +48,7 @@ impl VirtioPci {
     pub fn new(host: Arc<dyn Host>, backend: Arc<dyn Backend>) -> Result<Arc<Self>> {
         let interrupts = &backend.queues().interrupts;
         let vector_count = u16::try_from(interrupts.len()).unwrap_or(0);
-        let mut vectors = Vectors::new(host, vector_count, true);
+        let mut vectors = Vectors::new(host, vector_count, Way::Direct);
         interrupts.iter().try_for_each(|signal| vectors.connect(signal.clone()))?;
         let (identity, selection) = (backend.identity(), Mutex::default());
         Ok(Arc::new(Self {

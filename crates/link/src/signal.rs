@@ -92,6 +92,15 @@ impl AsFd for Signal {
     }
 }
 
+/// As [`poll_until`], for one of `fds` to be readable.
+pub(crate) fn await_readable<'a>(
+    fds: impl IntoIterator<Item = BorrowedFd<'a>>,
+    deadline: Option<Instant>,
+) -> io::Result<()> {
+    let fds = fds.into_iter().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    poll_until(&mut Vec::from_iter(fds), deadline)
+}
+
 /// Polls until a descriptor is ready or `deadline` passes, through any POSIX signal.
 pub(crate) fn poll_until(fds: &mut [PollFd], deadline: Option<Instant>) -> io::Result<()> {
     loop {

@@ -50,7 +50,6 @@ pub(crate) struct Handles {
 pub(crate) struct Parts {
     pub(crate) vcpus: Vec<VcpuFd>,
     pub(crate) watched: Watched,
-    pub(crate) faults: Option<Arc<FaultClock>>,
     /// Each ends the run, and the wait for peers.
     pub(crate) stops: Vec<Arc<Signal>>,
     pub(crate) bus: Arc<Bus>,
@@ -61,7 +60,7 @@ pub(crate) struct Parts {
 }
 
 /// The parts that have counters. Devices are in the order of their slots.
-#[derive(Default)]
+#[derive(Clone)]
 pub(crate) struct Watched {
     pub(crate) ram: GuestMemoryMmap,
     pub(crate) faults: Option<Arc<FaultClock>>,
@@ -107,8 +106,8 @@ pub(crate) fn assemble(
     let bus = guest.wire(&vm, windows, serial, functions)?;
     let vcpus = guest.prepare(&kvm, &vm, cpuid, &tuning)?;
     let faults = FaultClock::new();
-    let watched = Watched { ram: guest.ram, faults: faults.clone(), balloon, mailboxes, ivshmem };
-    let parts = Parts { vcpus, watched, faults, stops, bus, event_loop, vm, links, servers };
+    let watched = Watched { ram: guest.ram, faults, balloon, mailboxes, ivshmem };
+    let parts = Parts { vcpus, watched, stops, bus, event_loop, vm, links, servers };
     Ok((parts, Handles { run, console, agent, tuning }))
 }
 

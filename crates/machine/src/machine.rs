@@ -14,6 +14,7 @@ use tandem_sandbox::{Role, Sandbox};
 
 use crate::assembly::{AgentPorts, Handles, Parts, Watched, assemble};
 use crate::kvm::vcpu::{Registers, Vcpus};
+use crate::memory::FaultClock;
 use crate::tuning::pin_this_thread;
 use crate::{Config, Ending, Error, Stats, Tuning, x86};
 
@@ -50,7 +51,7 @@ impl Machine {
             handles,
             vcpus: parts.vm.vcpus.clone(),
             awaits_peers: config.wait_for_peers.into(),
-            phase: Mutex::new(Phase::Running(std::mem::take(&mut parts.watched))),
+            phase: Mutex::new(Phase::Running(parts.watched.clone())),
             ended: Condvar::new(),
         });
         let owner = shared.clone();
@@ -175,10 +176,10 @@ impl Shared {
                     pin_this_thread(cpu.as_slice())
                 };
                 self.vcpus.spawn(vcpu, parts.bus.clone(), run.clone(), prepare)?;
-                parts.faults.iter().zip(id).for_each(|(clock, thread)| clock.watch(thread));
+                parts.watched.faults.iter().zip(id).for_each(|(clock, thread)| clock.watch(thread));
             }
         }
-        let reader = parts.faults.as_ref().map(|clock| clock.start(run.over.clone())).transpose();
+        let reader = parts.watched.faults.as_ref().map(FaultClock::start).transpose();
         let _reader = reader.doing("start a thread")?;
         parts.event_loop.serve().unwrap_or_else(|error| run.end(error));
         Ok(())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tandem::{Event, State, Vm};
-use tandem_link::{PrivateListener, Role, Signal, Worker};
+use tandem_link::{PrivateListener, Role, Worker};
 
 use crate::request::{self, EventKind, Request};
 use crate::status::{CommandResult, Verdict};
@@ -19,12 +19,6 @@ const MAX_CLIENTS: usize = 64;
 
 pub struct ControlSocket(PrivateListener);
 
-/// Dropping it removes the socket.
-pub struct Serving {
-    stop: Arc<Signal>,
-    _worker: Worker,
-}
-
 impl ControlSocket {
     pub fn bind(path: &Path) -> Result<Self, String> {
         PrivateListener::bind(path)
@@ -32,13 +26,13 @@ impl ControlSocket {
             .map_err(|error| format!("control socket {}: {error}", path.display()))
     }
 
-    pub fn serve(self, vm: Arc<Vm>, reporter: Reporter) -> CommandResult<Serving> {
-        let stop = Arc::new(Signal::new()?);
-        let (stopped, clients) = (stop.clone(), Arc::new(()));
-        let worker = Worker::spawn("tandem-control", Role::Process, move || {
+    /// Dropping the worker removes the socket.
+    pub fn serve(self, vm: Arc<Vm>, reporter: Reporter) -> Result<Worker, String> {
+        let clients = Arc::new(());
+        let worker = Worker::spawn("tandem-control", Role::Process, move |stop| {
             let failed =
                 |error| reporter.interrupt(Verdict::failed(format!("control socket: {error}")));
-            while let Ok(Some(stream)) = self.0.accept(&stopped).map_err(failed) {
+            while let Ok(Some(stream)) = self.0.accept(stop).map_err(failed) {
                 if Arc::strong_count(&clients) > MAX_CLIENTS {
                     reply(
                         &stream,
@@ -49,19 +43,12 @@ impl ControlSocket {
                 let (vm, reporter, client) = (vm.clone(), reporter.clone(), clients.clone());
                 // Without a thread, the client meets the end of the file.
                 let _ = stdio::spawn("client", move || {
-                    (converse(&stream, &vm, &reporter), drop(client)).0
+                    converse(&stream, &vm, &reporter);
+                    drop(client);
                 });
             }
         });
-        let _worker =
-            worker.map_err(|error| format!("cannot start the control socket's thread: {error}"))?;
-        Ok(Serving { stop, _worker })
-    }
-}
-
-impl Drop for Serving {
-    fn drop(&mut self) {
-        self.stop.raise();
+        worker.map_err(|error| format!("cannot start the control socket's thread: {error}"))
     }
 }
 

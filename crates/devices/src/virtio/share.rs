@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use tandem_link::{Role, Signal, Worker};
 use vm_memory::GuestMemoryMmap;
@@ -16,7 +15,6 @@ const HAS_MOUNT_TAG: u32 = 1;
 struct Shared {
     queues: Queues,
     has_work: Signal,
-    is_ending: AtomicBool,
 }
 
 /// The device. A thread of its own serves it, since a file system can block.
@@ -36,17 +34,16 @@ impl VirtioShare {
     ) -> Result<Arc<Self>> {
         let mut server = GuardedServer::new(folder, read_only).doing("start a 9p server")?;
         let has_work = Signal::new().doing("create an eventfd")?;
-        let shared =
-            Arc::new(Shared { queues: Queues::new(ram, 1)?, has_work, is_ending: false.into() });
+        let shared = Arc::new(Shared { queues: Queues::new(ram, 1)?, has_work });
         let served = shared.clone();
-        let worker = Worker::spawn("tandem-9p", Role::Share, move || {
-            let Shared { queues, has_work, is_ending } = &*served;
-            while !is_ending.load(Ordering::Acquire) {
+        let worker = Worker::spawn("tandem-9p", Role::Share, move |stop| {
+            let Shared { queues, has_work } = &*served;
+            while !stop.is_raised() {
                 if let Some(request) = queues.take(0) {
                     let reply = server.answer(&request.bytes);
                     queues.complete(request, &reply);
                 } else {
-                    Signal::wait_for_any([has_work], None);
+                    Signal::wait_for_any([has_work, stop], None);
                     has_work.take();
                 }
             }
@@ -72,12 +69,5 @@ impl Backend for VirtioShare {
 
     fn notified(&self) {
         self.shared.has_work.raise();
-    }
-}
-
-impl Drop for VirtioShare {
-    fn drop(&mut self) {
-        self.shared.is_ending.store(true, Ordering::Release);
-        self.notified();
     }
 }

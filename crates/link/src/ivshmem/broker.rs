@@ -17,7 +17,7 @@ use super::{OUT_OF_DESCRIPTORS, TOO_MANY_PEERS, check_vectors};
 use crate::error::Doing;
 use crate::memory::sealed_memfd;
 use crate::signal::poll_until;
-use crate::{Error, PrivateListener, Signal, Worker, check_shm_size, fds};
+use crate::{Error, PrivateListener, Role, Signal, Worker, check_shm_size, fds};
 
 /// The most clients at one time.
 pub const MAX_PEERS: u16 = 256;
@@ -42,7 +42,6 @@ pub struct BrokerOptions {
 
 /// A running server. Dropping it ends the thread and removes the socket.
 pub struct Broker {
-    stop: Arc<Signal>,
     peers: Arc<AtomicUsize>,
     _worker: Worker,
 }
@@ -57,8 +56,7 @@ impl Broker {
             Some(file) => open_memory(file, options.shm_size)?.into(),
             None => sealed_memfd("tandem-ivshmem", options.shm_size.unwrap_or(DEFAULT_SHM_SIZE))?,
         });
-        let (stop, peers) =
-            (Arc::new(Signal::new().doing("create an eventfd")?), Arc::<AtomicUsize>::default());
+        let peers = Arc::<AtomicUsize>::default();
         let server = Server {
             listener,
             memory,
@@ -68,22 +66,15 @@ impl Broker {
             is_refusing: false,
             retry_at: None,
         };
-        let (stopped, count) = (stop.clone(), peers.clone());
-        let worker = Worker::spawn("tandem-broker", crate::Role::Socket, move || {
-            server.run(&stopped, &count)
-        });
-        Ok(Self { stop, peers, _worker: worker.doing("start the broker's thread")? })
+        let count = peers.clone();
+        let worker =
+            Worker::spawn("tandem-broker", Role::Socket, move |stop| server.run(stop, &count));
+        Ok(Self { peers, _worker: worker.doing("start the broker's thread")? })
     }
 
     /// The clients that are connected now.
     pub fn peers(&self) -> usize {
         self.peers.load(Ordering::Acquire)
-    }
-}
-
-impl Drop for Broker {
-    fn drop(&mut self) {
-        self.stop.raise();
     }
 }
 
@@ -192,7 +183,10 @@ impl Server {
     }
 
     fn seat(&mut self, stream: UnixStream) -> Result<(), Error> {
-        let refuse = |code: i64, why| (fds::send(&stream, &code.to_le_bytes(), &[]), why).1;
+        let refuse = |code: i64, why| {
+            let _ = fds::send(&stream, &code.to_le_bytes(), &[]);
+            why
+        };
         let free = (0..MAX_PEERS).find(|&id| self.members.iter().all(|member| member.id != id));
         let id = free.ok_or_else(|| refuse(TOO_MANY_PEERS, Error::BrokerFull))?;
         let vectors: Option<Arc<[Signal]>> =

@@ -8,12 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::{MEMORY, OUT_OF_DESCRIPTORS, TOO_MANY_PEERS, VERSION, check_vectors};
 use crate::error::Doing;
-use crate::signal::poll_until;
+use crate::signal::await_readable;
 use crate::socket::{MAGIC, connect};
 use crate::{Error, Patience, Role, SharedMemory, Signal, Worker, fds};
 
@@ -109,16 +108,13 @@ impl Client {
         }
         client.inbound.lock().failure.take().map_or(Ok(()), Err)?;
 
-        let stop = Arc::new(Signal::new().doing("create an eventfd")?);
-        let (follower, stopped) = (client.clone(), stop.clone());
-        let worker = Worker::spawn("tandem-ivshmem", Role::Socket, move || {
-            while !stopped.is_raised() && follower.catch_up() {
-                let fds = [stream.as_fd(), stopped.as_fd()];
-                let _ =
-                    poll_until(&mut fds.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN)), None);
+        let follower = client.clone();
+        let worker = Worker::spawn("tandem-ivshmem", Role::Socket, move |stop| {
+            while !stop.is_raised() && follower.catch_up() {
+                let _ = await_readable([stream.as_fd(), stop.as_fd()], None);
             }
         });
-        Ok(Connection { client, stop, _worker: worker.doing("start a thread")? })
+        Ok(Connection { client, _worker: worker.doing("start a thread")? })
     }
 
     /// What the server calls this peer.
@@ -151,7 +147,10 @@ impl Client {
     /// a miss reads the socket first: call this without a lock that the observer takes.
     pub fn doorbell(&self, peer: u16, vector: usize) -> Option<Arc<Signal>> {
         let known = || self.peers.read().get(&peer)?.get(vector).cloned();
-        known().or_else(|| (self.catch_up(), known()).1)
+        known().or_else(|| {
+            self.catch_up();
+            known()
+        })
     }
 
     /// Calls `observer` now, after each change, and if the connection fails. A server that merely
@@ -232,7 +231,6 @@ fn read_opening(messages: &mut Messages, patience: Patience) -> Result<(u16, Sha
 /// A client that is connected. Dropping this leaves.
 pub struct Connection {
     client: Arc<Client>,
-    stop: Arc<Signal>,
     _worker: Worker,
 }
 
@@ -246,7 +244,6 @@ impl std::ops::Deref for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.stop.raise();
         let mut inbound = self.client.inbound.lock();
         let _ = inbound.messages.stream.shutdown(std::net::Shutdown::Both);
         // The observer may hold the client, which would keep both alive.

@@ -6,15 +6,13 @@ mod private;
 mod server;
 mod wire;
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
-
 use crate::error::Doing;
-use crate::signal::poll_until;
+use crate::signal::await_readable;
 use crate::{End, Error, Membership, Request, Signal, check_shm_size};
 use path::{Found, SocketPath, Spare};
 pub use private::{PrivateListener, connect_private};
@@ -49,9 +47,8 @@ impl<'a> Patience<'a> {
     pub(crate) fn wait(&self, fd: Option<BorrowedFd>, awaited: &'static str) -> Result<(), Error> {
         let moment = Instant::now() + MOMENT;
         let until = if fd.is_some() { self.deadline } else { moment };
-        let stop = self.stop.map(|stop| PollFd::new(stop, PollFlags::IN));
-        let fd = fd.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        poll_until(&mut Vec::from_iter(stop.into_iter().chain(fd)), Some(until)).doing("wait")?;
+        await_readable(self.stop.map(AsFd::as_fd).into_iter().chain(fd), Some(until))
+            .doing("wait")?;
         if self.stop.is_some_and(Signal::is_raised) {
             Err(Error::Stopped)
         } else if Instant::now() >= self.deadline {

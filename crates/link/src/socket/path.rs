@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::Patience;
 use crate::Error;
@@ -113,6 +113,14 @@ pub(super) struct Listener {
     socket: OwnedFd,
     _spare: Spare,
     _cleaner: Cleaner,
+}
+
+impl Listener {
+    /// For the last end to call as it leaves. A child between fork and exec holds a copy too, which
+    /// would make the path look alive.
+    pub(super) fn refuse_callers(&self) {
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Read);
+    }
 }
 
 impl AsFd for Listener {

@@ -2,13 +2,12 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use rustix::event::{PollFd, PollFlags};
 use rustix::net::SocketFlags;
 
 use super::path::{Found, Listener, SocketPath};
 use super::{Patience, wire};
 use crate::error::Doing;
-use crate::signal::poll_until;
+use crate::signal::await_readable;
 use crate::{Error, Signal};
 
 /// A socket for another protocol, under a link's rules: for its owner only, never in place of a
@@ -28,9 +27,7 @@ impl PrivateListener {
     /// Waits for one of this user's processes to call. `None` once `stop` is raised.
     pub fn accept(&self, stop: &Signal) -> Result<Option<UnixStream>, Error> {
         while !stop.is_raised() {
-            let fds = [self.0.as_fd(), stop.as_fd()];
-            poll_until(&mut fds.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN)), None)
-                .doing("wait")?;
+            await_readable([self.0.as_fd(), stop.as_fd()], None).doing("wait")?;
             if let Some(stream) = self.try_accept()? {
                 return Ok(Some(stream));
             }
@@ -45,6 +42,12 @@ impl PrivateListener {
             Err(rustix::io::Errno::AGAIN) => Ok(None),
             Err(errno) => Err(errno).doing("accept a caller"),
         }
+    }
+}
+
+impl Drop for PrivateListener {
+    fn drop(&mut self) {
+        self.0.refuse_callers();
     }
 }
 

@@ -13,7 +13,7 @@ use rustix::net::SocketFlags;
 use super::path::Listener;
 use super::{SILENCE, wire};
 use crate::error::Doing;
-use crate::signal::poll_until;
+use crate::signal::{await_readable, poll_until};
 use crate::{End, Error, Membership, Refusal, Request, Signal, Worker};
 
 /// How long a third end waits for the peer to turn out dead.
@@ -27,22 +27,17 @@ pub(super) fn start(
     listener: Listener,
     older: Option<UnixStream>,
 ) -> Result<Membership, Error> {
-    let leave = Arc::new(Signal::new().doing("create an eventfd")?);
     let server = Server {
         end: end.clone(),
-        leave: leave.clone(),
         listener,
         rest_until: None,
         other: older.map(|stream| (Role::Older, stream)),
         callers: Vec::new(),
     };
     // A hostile peer shares the listening socket's flags, and can make `accept` block.
-    let worker = Worker::spawn("tandem-link", crate::Role::Socket, move || server.run())
+    let worker = Worker::spawn("tandem-link", crate::Role::Socket, move |leave| server.run(leave))
         .doing("start the link's thread")?;
-    Ok(Membership::new(end, move || {
-        leave.raise();
-        drop(worker);
-    }))
+    Ok(Membership::new(end, move || drop(worker)))
 }
 
 /// Who is on the other side.
@@ -56,7 +51,6 @@ enum Role {
 
 struct Server {
     end: Arc<End>,
-    leave: Arc<Signal>,
     // Closed before the peer learns that we left, so that it can remove the path.
     listener: Listener,
     /// After `accept` failed, trying again at once would spin.
@@ -66,28 +60,27 @@ struct Server {
 }
 
 impl Server {
-    fn run(mut self) {
-        while !self.leave.is_raised() {
+    fn run(mut self, leave: &Signal) {
+        while !leave.is_raised() {
             self.check_other();
             self.accept();
             for caller in std::mem::take(&mut self.callers) {
                 let waiting = self.serve(caller);
                 self.callers.extend(waiting);
             }
-            if let Err(error) = self.wait() {
+            if let Err(error) = self.wait(leave) {
                 return self.end.fail(error);
             }
         }
     }
 
-    fn wait(&self) -> Result<(), Error> {
-        let mut fds = vec![self.leave.as_fd()];
+    fn wait(&self, leave: &Signal) -> Result<(), Error> {
+        let mut fds = vec![leave.as_fd()];
         fds.extend(self.other.as_ref().map(|(_, stream)| stream.as_fd()));
         fds.extend(self.accepts().then(|| self.listener.as_fd()));
         fds.extend(self.callers.iter().filter(|c| c.request.is_none()).map(|c| c.stream.as_fd()));
-        let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         let deadline = self.callers.iter().map(|c| c.deadline).chain(self.rest_until).min();
-        poll_until(&mut fds, deadline).doing("wait on the socket")
+        await_readable(fds, deadline).doing("wait on the socket")
     }
 
     fn check_other(&mut self) {
@@ -149,6 +142,14 @@ impl Server {
             Err(refusal) => wire::send_refusal(&caller.stream, refusal).ok()?,
         }
         None
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.other.is_none() {
+            self.listener.refuse_callers();
+        }
     }
 }
 

@@ -71,11 +71,11 @@ impl FaultClock {
         Some(Arc::new(Self { tracepoints, state: Mutex::default() }))
     }
 
-    /// Keeps up with the kernel until `over` is raised.
-    pub(crate) fn start(self: &Arc<Self>, over: Arc<Signal>) -> std::io::Result<Worker> {
+    /// Keeps up with the kernel until the worker is dropped.
+    pub(crate) fn start(self: &Arc<Self>) -> std::io::Result<Worker> {
         let clock = self.clone();
-        Worker::spawn("tandem-faults", Role::Plain, move || {
-            while Signal::wait_for_any([&*over], Some(Instant::now() + DRAIN_EVERY)) == 0 {
+        Worker::spawn("tandem-faults", Role::Plain, move |stop| {
+            while Signal::wait_for_any([stop], Some(Instant::now() + DRAIN_EVERY)) == 0 {
                 clock.read();
             }
         })

@@ -107,6 +107,7 @@ impl Config {
             Meeting::Socket(path) => Some(Grant(path.clone(), Access::Socket)),
             Meeting::Local(_) => None,
         }));
+        grants.extend(self.ivshmem.iter().map(|it| Grant(it.socket.clone(), Access::Connect)));
         grants
     }
 

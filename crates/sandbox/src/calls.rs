@@ -2,6 +2,8 @@
 
 use syscalls::Sysno::{self, *};
 
+use crate::{Access, Grant};
+
 /// What a thread is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -22,8 +24,20 @@ pub enum Role {
 /// The parts of Tandem whose calls are allowed only if they are in use.
 #[derive(Clone, Copy)]
 pub(crate) struct Uses {
-    pub(crate) shares: bool,
-    pub(crate) tracing: bool,
+    sockets: bool,
+    shares: bool,
+    tracing: bool,
+}
+
+impl Uses {
+    pub(crate) fn of(grants: &[Grant]) -> Self {
+        let has = |kinds: &[Access]| grants.iter().any(|Grant(_, kind)| kinds.contains(kind));
+        Self {
+            sockets: has(&[Access::Socket, Access::Connect]),
+            shares: has(&[Access::ReadShare, Access::WriteShare]),
+            tracing: has(&[Access::Tracepoints]),
+        }
+    }
 }
 
 /// Those with an argument that matters are narrowed in filter.rs.
@@ -55,27 +69,31 @@ const SOCKETS: &[Sysno] = &[
     accept4, connect, geteuid, getsockopt, prlimit64, recvfrom, sendmsg, sendto,
     setsockopt, shutdown, socket, unlink,
 ];
+const NEW_SOCKETS: &[Sysno] = &[bind, fchmod, listen];
 #[rustfmt::skip]
 const SHARE: &[Sysno] = &[
-    fchmod, fchmodat, fchmodat2, fchownat, fdatasync, fsync, ftruncate, getdents64, linkat, mkdirat,
+    fchmodat, fchmodat2, fchownat, fdatasync, fsync, ftruncate, getdents64, linkat, mkdirat,
     readlink, readlinkat, renameat, renameat2, unlinkat, utimensat,
 ];
 #[rustfmt::skip]
 const SET_UP: &[Sysno] = &[
-    access, faccessat, faccessat2, bind, listen,
-    fchmod, ftruncate, getcwd, getdents64, memfd_create, mkdir, mlock,
+    access, faccessat, faccessat2, prlimit64,
+    ftruncate, getcwd, getdents64, memfd_create, mkdir, mlock,
     epoll_create1, timerfd_create, timerfd_settime,
     getpgrp, rt_sigaction, rt_sigtimedwait,
 ];
 
 pub(crate) fn system_calls(role: Role, uses: Uses) -> Vec<Sysno> {
+    let [sockets, new_sockets] = if uses.sockets { [SOCKETS, NEW_SOCKETS] } else { [&[][..]; 2] };
     let share = if uses.shares { SHARE } else { &[] };
     let tracing = if uses.tracing { TRACING } else { &[] };
     let groups: &[&[Sysno]] = match role {
-        Role::Process => &[DEVICES, VCPU, EVENTS, THREADS, OPEN, SOCKETS, SET_UP, share, tracing],
+        Role::Process => {
+            &[DEVICES, VCPU, EVENTS, THREADS, OPEN, SET_UP, sockets, new_sockets, share, tracing]
+        }
         Role::Events => &[DEVICES, VCPU, EVENTS, THREADS, OPEN, tracing],
         Role::Vcpu => &[DEVICES, VCPU],
-        Role::Socket => &[DEVICES, OPEN, SOCKETS],
+        Role::Socket => &[DEVICES, OPEN, sockets],
         Role::Share => &[OPEN, SHARE],
         Role::Plain => &[],
     };

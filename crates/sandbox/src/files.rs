@@ -10,7 +10,7 @@ use landlock::AccessFs::{self, *};
 use landlock::{ABI, Access as _, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr};
 use nix::libc::{EMFILE, ENFILE, ENOMEM, O_PATH};
 
-use crate::calls::{Role, Uses};
+use crate::calls::Role;
 
 /// What a path is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,8 @@ pub enum Access {
     Control,
     /// A UNIX socket. Landlock can grant that only for its whole folder, with the lock file beside it.
     Socket,
+    /// A UNIX socket that another serves. It takes system calls, but no right to a file.
+    Connect,
     /// A folder that a guest reads.
     ReadShare,
     /// A folder that a guest reads and changes.
@@ -48,6 +50,7 @@ impl Access {
             Self::Write | Self::WritePrivately => ReadFile | WriteFile | Truncate,
             Self::Control => ReadFile | WriteFile | IoctlDev,
             Self::Socket => MakeSock | MakeReg | WriteFile | RemoveFile,
+            Self::Connect => BitFlags::EMPTY,
             Self::WriteShare => {
                 ReadFile
                     | ReadDir
@@ -99,15 +102,8 @@ impl Opened {
                 Err(_) => None,
             }
         };
-        grants.iter().filter_map(open).collect::<io::Result<_>>().map(Self)
-    }
-
-    pub(crate) fn uses(&self) -> Uses {
-        let has = |wanted| self.0.iter().any(|&(_, access)| access == wanted);
-        Uses {
-            shares: has(Access::ReadShare) || has(Access::WriteShare),
-            tracing: has(Access::Tracepoints),
-        }
+        let with_rights = grants.iter().filter(|Grant(_, access)| !access.rights().is_empty());
+        with_rights.filter_map(open).collect::<io::Result<_>>().map(Self)
     }
 
     pub(crate) fn restrict(&self, role: Role) -> io::Result<()> {

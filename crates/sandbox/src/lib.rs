@@ -21,6 +21,7 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 /// The files that a group of threads may reach, and the first forbidden call among them.
 pub struct Sandbox {
     files: files::Opened,
+    uses: calls::Uses,
     alarm: violation::Alarm,
 }
 
@@ -32,7 +33,8 @@ impl Sandbox {
     /// Confines nothing yet. A path that does not exist is left out.
     pub fn new(grants: &[Grant]) -> io::Result<Arc<Self>> {
         violation::install_handler()?;
-        Ok(Arc::new(Self { files: files::Opened::new(grants)?, alarm: violation::Alarm::new()? }))
+        let (files, uses) = (files::Opened::new(grants)?, calls::Uses::of(grants));
+        Ok(Arc::new(Self { files, uses, alarm: violation::Alarm::new()? }))
     }
 
     /// The one that threads started from here get.
@@ -68,7 +70,7 @@ impl Sandbox {
 
     fn confine(&self, role: Role) -> io::Result<()> {
         self.files.restrict(role)?;
-        filter::apply(role, self.files.uses())
+        filter::apply(role, self.uses)
     }
 }
 
@@ -146,7 +148,7 @@ mod tests {
         for (role, (number, [a, b, c], name)) in
             roles.into_iter().flat_map(|it| everywhere.map(|call| (it, call)))
         {
-            let sandbox = Sandbox::new(&[]).unwrap();
+            let sandbox = Sandbox::new(&[Grant("server".into(), Access::Connect)]).unwrap();
             // SAFETY: with these arguments, each call would fail or do no harm.
             let result =
                 on_thread(&sandbox, role, move || unsafe { libc::syscall(number, a, b, c) });
@@ -154,6 +156,18 @@ mod tests {
             assert!(result == -1 && violation.ends_with(name), "{role:?}, {name}: {violation}");
         }
         assert!(std::process::Command::new("true").status().unwrap().success());
+    }
+
+    #[test]
+    fn a_unix_socket_is_forbidden_unless_one_is_named() {
+        for grants in [&[][..], &[Grant("server".into(), Access::Connect)]] {
+            let sandbox = Sandbox::new(grants).unwrap();
+            let connect =
+                || std::os::unix::net::UnixStream::connect("/nowhere/server").unwrap_err();
+            let error = on_thread(&sandbox, Role::Process, connect).raw_os_error();
+            let expected = if grants.is_empty() { libc::EPERM } else { libc::ENOENT };
+            assert_eq!((error, sandbox.violation().is_some()), (Some(expected), grants.is_empty()));
+        }
     }
 
     #[test]

@@ -48,8 +48,9 @@ pub(crate) struct FaultClock {
     state: Mutex<State>,
 }
 
-fn has_swap() -> bool {
-    std::fs::read_to_string(SWAPS).is_ok_and(|table| table.lines().count() > 1)
+fn can_time() -> bool {
+    let has_swap = || std::fs::read_to_string(SWAPS).is_ok_and(|table| table.lines().count() > 1);
+    std::path::Path::new(TRACEPOINTS).exists() && has_swap()
 }
 
 impl FaultClock {
@@ -57,12 +58,12 @@ impl FaultClock {
     pub(crate) fn grants() -> impl Iterator<Item = Grant> {
         let grants =
             [Grant(SWAPS.into(), Access::Read), Grant(TRACEPOINTS.into(), Access::Tracepoints)];
-        has_swap().then_some(grants).into_iter().flatten()
+        can_time().then_some(grants).into_iter().flatten()
     }
 
     /// `None` where there is nothing to time, or no way to.
     pub(crate) fn new() -> Option<Arc<Self>> {
-        has_swap().then_some(())?;
+        can_time().then_some(())?;
         let id = |name| {
             let path = format!("{TRACEPOINTS}/kvm_async_pf_{name}/id");
             std::fs::read_to_string(path).ok()?.trim().parse().ok()

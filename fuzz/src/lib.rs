@@ -9,6 +9,7 @@ mod kernel;
 mod mailbox;
 mod pci;
 mod queue;
+mod share;
 mod sockets;
 mod virtio;
 
@@ -17,6 +18,7 @@ pub use kernel::kernel;
 pub use mailbox::mailbox;
 pub use pci::{ivshmem_registers, msix, pci_config};
 pub use queue::queue;
+pub use share::share;
 pub use sockets::{ivshmem_protocol, link_greeting};
 pub use virtio::virtio;
 
@@ -46,6 +48,7 @@ mod tests {
         mailbox: 300,
         ivshmem_registers: 200,
         virtio: 500,
+        share: 400,
         link_greeting: 300,
         ivshmem_protocol: 300,
         control: 5000,

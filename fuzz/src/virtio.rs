@@ -1,11 +1,12 @@
-//! The virtio transport and its three devices, on rings that the guest scribbles over.
+//! The virtio transport with the console and the balloon, on rings that the guest scribbles over.
+//! A share takes its requests from the same queues, but on a thread; share.rs has those.
 
 use std::sync::Arc;
 
 use tandem_devices::fake::FakeHost;
 use tandem_devices::pci::Function;
 use tandem_devices::stream::Stream;
-use tandem_devices::virtio::{Backend, VirtioBalloon, VirtioConsole, VirtioPci, VirtioShare};
+use tandem_devices::virtio::{Backend, VirtioBalloon, VirtioConsole, VirtioPci};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::input::Input;
@@ -31,16 +32,9 @@ fn set_up(device: &VirtioPci) {
     write(0x14, &[7]);
 }
 
-/// A console's control message, or a 9p request with a plausible header.
+/// A console's control message, or any bytes.
 fn request(input: &mut Input) -> Vec<u8> {
-    let (kind, body) =
-        (input.byte() & 0x7e, Vec::from_iter(input.bytes(40).iter().map(|it| it & (it >> 4))));
-    let length = u32::try_from(7 + body.len()).unwrap().to_le_bytes();
-    match input.below(4) {
-        0 => vec![0, 0, 0, 0, input.byte() % 8, 0, 1, 0],
-        1 => [&[23, 0, 0, 0, 104][..], &[0; 18]].concat(),
-        _ => [&length[..], &[kind, 0, 0], &body].concat(),
-    }
+    if input.one_in(2) { vec![0, 0, 0, 0, input.byte() % 8, 0, 1, 0] } else { input.bytes(40) }
 }
 
 fn offer(ram: &GuestMemoryMmap, input: &mut Input) {
@@ -62,17 +56,14 @@ fn offer(ram: &GuestMemoryMmap, input: &mut Input) {
     ram.write_obj(ram.read_obj::<u16>(index).unwrap().wrapping_add(1), index).unwrap();
 }
 
-/// A read-only share must stay as it is.
+/// Nothing panics or hangs.
 pub fn virtio(bytes: &[u8]) -> bool {
-    let (input, host, folder) =
-        (&mut Input(bytes), Arc::new(FakeHost::default()), tempfile::tempdir().unwrap());
-    std::fs::write(folder.path().join("\x01"), "content").unwrap();
+    let (input, host) = (&mut Input(bytes), Arc::new(FakeHost::default()));
     let (ram, stream) =
         (GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM)]).unwrap(), Stream::new(true, None));
-    let backend: Arc<dyn Backend> = match input.below(3) {
+    let backend: Arc<dyn Backend> = match input.below(2) {
         0 => VirtioConsole::new(ram.clone(), stream.clone(), "port").unwrap(),
-        1 => VirtioBalloon::new(host.clone(), ram.clone()).unwrap(),
-        _ => VirtioShare::new(ram.clone(), folder.path(), true, b"tag".into()).unwrap(),
+        _ => VirtioBalloon::new(host.clone(), ram.clone()).unwrap(),
     };
     let device = VirtioPci::new(host, backend).unwrap();
     set_up(&device);
@@ -94,8 +85,5 @@ pub fn virtio(bytes: &[u8]) -> bool {
             }
         }
     }
-    drop(device);
-    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
-    assert_eq!(std::fs::read(folder.path().join("\x01")).unwrap(), b"content");
     has_served
 }

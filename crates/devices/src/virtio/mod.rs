@@ -12,6 +12,7 @@ pub use console::VirtioConsole;
 pub use pci::VirtioPci;
 pub use queues::Queues;
 pub use share::VirtioShare;
+pub use share_guard::GuardedServer;
 
 /// The part of a virtio device that never changes.
 pub struct Identity {

@@ -1,0 +1,203 @@
+//! Keeps a 9P2000.L client within its folder.
+//!
+//! The `p9` server never follows a symbolic link, but it counts on a chroot for the rest: it takes
+//! `..` and slashes in names, opens devices and FIFOs, finds its root by name at each attach, and
+//! knows no read-only mode and no limit.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+const ERROR: u8 = 7;
+const STATFS: u8 = 8;
+const OPEN: u8 = 12;
+const CREATE: u8 = 14;
+const READLINK: u8 = 22;
+const GETATTR: u8 = 24;
+const SETATTR: u8 = 26;
+const READDIR: u8 = 40;
+const FSYNC: u8 = 50;
+const LOCK: u8 = 52;
+const GETLOCK: u8 = 54;
+const LINK: u8 = 70;
+const MKDIR: u8 = 72;
+const RENAMEAT: u8 = 74;
+const UNLINKAT: u8 = 76;
+const VERSION: u8 = 100;
+const ATTACH: u8 = 104;
+const FLUSH: u8 = 108;
+const WALK: u8 = 110;
+const READ: u8 = 116;
+const WRITE: u8 = 118;
+const CLUNK: u8 = 120;
+
+const EPERM: u32 = 1;
+const EACCES: u32 = 13;
+const EINVAL: u32 = 22;
+const EMFILE: u32 = 24;
+const EROFS: u32 = 30;
+const EOPNOTSUPP: u32 = 95;
+
+/// Each holds one or two of the host's descriptors.
+const MOST_FIDS: usize = 16_384;
+
+/// The access mode, O_CREAT and O_TRUNC.
+const OPENS_TO_CHANGE: u32 = 0o1103;
+const SETS_MODE: u32 = 1;
+const SET_UID_OR_GID: u32 = 0o6000;
+const FILE_TYPE: u32 = 0o170_000;
+const DIRECTORY: u32 = 0o040_000;
+const REGULAR: u32 = 0o100_000;
+const SYMLINK: u32 = 0o120_000;
+
+/// An errno for the client.
+type Checked<T = ()> = Result<T, u32>;
+
+/// The rest of a message.
+struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    fn array<const N: usize>(&mut self) -> Checked<[u8; N]> {
+        let (field, rest) = self.0.split_first_chunk().ok_or(EINVAL)?;
+        self.0 = rest;
+        Ok(*field)
+    }
+
+    /// Passes the header.
+    fn kind(&mut self) -> Checked<u8> {
+        self.array().map(|[_, _, _, _, kind, _, _]| kind)
+    }
+
+    fn number(&mut self) -> Checked<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    /// Passes one entry of a folder, and no path.
+    fn name(&mut self) -> Checked {
+        let length = u16::from_le_bytes(self.array()?).into();
+        let name = self.0.split_off(..length).ok_or(EINVAL)?;
+        if name == b".." || name.contains(&b'/') { Err(EACCES) } else { Ok(()) }
+    }
+
+    fn fid_and_name(&mut self) -> Checked {
+        self.number().and_then(|_| self.name())
+    }
+}
+
+/// The server of one share.
+pub struct GuardedServer {
+    server: p9::Server,
+    /// The guest may be able to rename a folder above it, through another share.
+    _root: File,
+    read_only: bool,
+    /// The client's handles on files.
+    fids: BTreeSet<u32>,
+    most_fids: usize,
+}
+
+impl GuardedServer {
+    /// It serves the folder that is at `folder` now, wherever that goes.
+    pub fn new(folder: &Path, read_only: bool) -> io::Result<Self> {
+        let root = File::open(folder)?;
+        let path = format!("/proc/self/fd/{}/.", root.as_raw_fd());
+        let server = p9::Server::new(Path::new(&path), Default::default(), Default::default())?;
+        Ok(Self { server, _root: root, read_only, fids: BTreeSet::new(), most_fids: MOST_FIDS })
+    }
+
+    /// The reply to one request, whatever that holds.
+    pub fn answer(&mut self, message: &[u8]) -> Vec<u8> {
+        self.check(message).and_then(|()| self.pass_and_count(message)).unwrap_or_else(|errno| {
+            let tag = message.get(5..7).unwrap_or(&[0xff; 2]);
+            [&[11, 0, 0, 0, ERROR], tag, &errno.to_le_bytes()].concat()
+        })
+    }
+
+    /// Keeps `fids` as the server has them.
+    fn pass_and_count(&mut self, message: &[u8]) -> Checked<Vec<u8>> {
+        let mut fields = Fields(message);
+        let (kind, fid) = (fields.kind()?, fields.number());
+        let new_fid = match kind {
+            ATTACH => Some(fid?),
+            WALK => Some(fields.number()?),
+            _ => None,
+        };
+        if new_fid.is_some_and(|it| !self.fids.contains(&it)) && self.fids.len() >= self.most_fids {
+            return Err(EMFILE);
+        }
+        let reply = self.pass(message)?;
+        let mut answer = Fields(&reply);
+        match kind {
+            _ if answer.kind()? == ERROR => {}
+            // A walk that stops short makes no fid.
+            WALK if answer.array::<2>() != fields.array() => {}
+            ATTACH | WALK => self.fids.extend(new_fid),
+            CLUNK => _ = self.fids.remove(&fid?),
+            VERSION => self.fids.clear(),
+            _ => {}
+        }
+        Ok(reply)
+    }
+
+    fn pass(&mut self, mut message: &[u8]) -> Checked<Vec<u8>> {
+        let mut reply = Vec::new();
+        self.server.handle_message(&mut message, &mut reply).map_or(Err(EINVAL), |()| Ok(reply))
+    }
+
+    fn check(&mut self, message: &[u8]) -> Checked {
+        let mut fields = Fields(message);
+        match fields.kind()? {
+            VERSION | ATTACH | FLUSH | CLUNK | STATFS | GETATTR | READLINK | READDIR | READ
+            | FSYNC | LOCK | GETLOCK => Ok(()),
+            WALK => {
+                let [.., low, high] = fields.array::<10>()?;
+                (0..u16::from_le_bytes([low, high])).try_for_each(|_| fields.name())
+            }
+            OPEN => {
+                let (fid, flags) = (fields.number()?, fields.number()?);
+                if self.read_only && flags & OPENS_TO_CHANGE != 0 {
+                    return Err(EROFS);
+                }
+                self.ordinary_type(fid).map(drop)
+            }
+            WRITE | CREATE | MKDIR | LINK | RENAMEAT | UNLINKAT | SETATTR if self.read_only => {
+                Err(EROFS)
+            }
+            WRITE => Ok(()),
+            CREATE => {
+                fields.fid_and_name()?;
+                let (_flags, mode) = (fields.number()?, fields.number()?);
+                unprivileged(mode)
+            }
+            MKDIR | UNLINKAT => fields.fid_and_name(),
+            LINK => fields.number().and_then(|_| fields.fid_and_name()),
+            RENAMEAT => fields.fid_and_name().and_then(|()| fields.fid_and_name()),
+            SETATTR => {
+                let (fid, which, mode) = (fields.number()?, fields.number()?, fields.number()?);
+                let is_file = self.ordinary_type(fid)? == REGULAR;
+                if is_file && which & SETS_MODE != 0 { unprivileged(mode) } else { Ok(()) }
+            }
+            _ => Err(EOPNOTSUPP),
+        }
+    }
+
+    /// A device leads out of the folder, and a FIFO would block the server.
+    fn ordinary_type(&mut self, fid: u32) -> Checked<u32> {
+        let reply = self
+            .pass(&[&[19, 0, 0, 0, GETATTR, 0, 0], &fid.to_le_bytes()[..], &[0xff; 8]].concat())?;
+        // The header, the mask of valid fields and the qid come before the mode.
+        let mode = Fields(reply.get(7 + 8 + 13..).ok_or(EINVAL)?).number()?;
+        Some(mode & FILE_TYPE)
+            .filter(|kind| [REGULAR, DIRECTORY, SYMLINK].contains(kind))
+            .ok_or(EACCES)
+    }
+}
+
+/// A set-uid program would hand the VMM's rights to whoever runs it on the host.
+fn unprivileged(mode: u32) -> Checked {
+    if mode & SET_UID_OR_GID == 0 { Ok(()) } else { Err(EPERM) }
+}
+
+#[cfg(test)]
+mod tests;

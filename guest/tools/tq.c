@@ -13,6 +13,7 @@
 #define USAGE_STATUS 2
 #define TIMED_OUT_STATUS 124
 #define WARM_UP 100
+#define PARTING_NS 2000000000ull
 
 static const char usage[] =
 	"Usage: tq [OPTION]... COMMAND\n"
@@ -96,6 +97,20 @@ static void finish(void)
 {
 	check(tq_send(queue, "", 0, timeout));
 	check(tq_drain(queue, timeout));
+}
+
+/*
+ * Closes, and waits until the other end has too. Else our successor could open in time to see that
+ * end go, and take it for its own partner. An end that is no tq may stay, so the wait is short.
+ */
+static void part(void)
+{
+	uint32_t life = TQ__LOAD(&queue->peer->life, ACQUIRE);
+	uint64_t deadline = queue->platform->now() + PARTING_NS;
+
+	tq_close(queue);
+	while (life % 2 && TQ__LOAD(&queue->peer->life, ACQUIRE) == life && queue->platform->now() < deadline)
+		usleep(200);
 }
 
 /* Both go through a buffer: a share's file system cannot read or write device memory. */
@@ -257,7 +272,7 @@ int main(int argc, char **argv)
 		check(tq_linux_open(&end, device, channel));
 		tq_set_policy(queue, tq_policy_of(policy));
 		commands[i].run();
-		tq_linux_close(&end);
+		part();
 		if (fflush(stdout))
 			err(1, "standard output");
 		return 0;

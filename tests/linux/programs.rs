@@ -149,6 +149,24 @@ fn a_killed_program_frees_its_channel_and_each_end_hears_of_the_others_death() {
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
+fn tq_does_not_take_the_close_of_its_predecessors_partner_for_its_own() {
+    let link = Link::local();
+    let (peer, vm) = (HostPeer::join(&link).unwrap(), guest().link(link).start().unwrap());
+    run(&vm, "{ tq cat -l && tq cat -l; echo status $?; } >/dev/console 2>&1 &");
+    for text in ["one ", "two "] {
+        let mut queue = peer.queue(1).unwrap();
+        [text, ""].iter().for_each(|it| queue.send(it.as_bytes(), PATIENCE).unwrap());
+        queue.drain(PATIENCE).unwrap();
+        // A sender that is slow to close.
+        std::thread::sleep(Duration::from_millis(500));
+        drop(queue);
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    assert!(vm.wait_for("status 0", PATIENCE).unwrap().ends_with("one two status 0"));
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
 fn pingpong_measures_the_queue_between_programs() {
     let kernel = built("bzImage");
     let arguments = ["pingpong", "--kernel", &kernel, "--mode", "queue", "--iterations", "100"];

@@ -81,6 +81,14 @@ struct mbox_chan *tandem_mbox_get_channel(unsigned int link, unsigned int channe
 }
 EXPORT_SYMBOL_GPL(tandem_mbox_get_channel);
 
+int tandem_mbox_bind_client(struct mbox_chan *chan, struct mbox_client *client)
+{
+	guard(mutex)(&tandem_lock);
+	/* The framework would follow the device's pointer to a driver that it no longer has. */
+	return to_channel(chan)->mbox->is_removed ? -ENODEV : mbox_bind_client(chan, client);
+}
+EXPORT_SYMBOL_GPL(tandem_mbox_bind_client);
+
 void tandem_mbox_put_channel(struct mbox_chan *chan)
 {
 	struct tandem_channel *ch = to_channel(chan);

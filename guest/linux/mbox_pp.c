@@ -7,11 +7,13 @@
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
 #include <linux/module.h>
+#include <linux/pci.h>
 #include <linux/proc_fs.h>
 #include <linux/seq_file.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
+#include "ivshmem_regs.h"
 #include "tandem_mbox.h"
 
 #define MAX_ITERATIONS 1000000
@@ -76,7 +78,9 @@ static void on_message(struct mbox_client *cl, void *message)
 {
 	guard(spinlock_irqsave)(&exchange_lock);
 	if (!exchange.awaiting_answer) {
-		send();
+		/* An answer to one who has left would reach the next as a ping. */
+		if (tandem_mbox_peer_attached(chan))
+			send();
 		return;
 	}
 	exchange.awaiting_answer = false;
@@ -110,17 +114,16 @@ static int bind(void)
 	struct mbox_chan *found;
 	int err;
 
-	unbind();
 	found = tandem_mbox_get_channel(link, channel, TANDEM_MBOX_DOORBELL);
 	if (IS_ERR(found)) {
 		pr_err("cannot get channel %u of mailbox %u: %pe\n", channel, link, found);
 		return PTR_ERR(found);
 	}
 	chan = found;
-	exchange.awaiting_answer = false;
 	client.dev = tandem_mbox_device(chan);
 	client.rx_callback = on_message;
-	err = tandem_mbox_register_notifier(chan, &link_notifier) ?: mbox_bind_client(chan, &client);
+	err = tandem_mbox_register_notifier(chan, &link_notifier) ?:
+	      tandem_mbox_bind_client(chan, &client);
 	if (err)
 		unbind();
 	return err;
@@ -181,8 +184,11 @@ static int run(void)
 		exchange.stamped = 0;
 		exchange.wanted = wanted;
 		exchange.running = true;
-		/* The late answer to a ping that was given up starts this exchange. */
-		if (!exchange.awaiting_answer)
+		/*
+		 * The late answer to a ping that was given up starts this exchange.
+		 * Only the mailbox holds a ping for a peer that is not there yet.
+		 */
+		if (!exchange.awaiting_answer || to_pci_dev(client.dev)->device == IVSHMEM_PCI_DEVICE)
 			stamp_and_ping();
 	}
 	kvfree(stamps);
@@ -256,6 +262,8 @@ static int set_address(const char *value, const struct kernel_param *param)
 	old = *field;
 	err = param_set_uint(value, param);
 	if (!err && folder) {
+		unbind();
+		exchange.awaiting_answer &= *field == old;
 		err = bind();
 		if (err) {
 			*field = old;

@@ -26,12 +26,17 @@ enum tandem_mbox_link_event {
 
 /*
  * Claims a channel of the link'th device: the mailboxes in the order of their
- * options, then the ivshmem devices, which need TANDEM_MBOX_DOORBELL. Store
- * the result before mbox_bind_client(): a held
- * message arrives during that call. Fails with -ENODEV, -EINVAL or -EBUSY.
+ * options, then the ivshmem devices, which need TANDEM_MBOX_DOORBELL. Fails
+ * with -ENODEV, -EINVAL or -EBUSY.
  */
 struct mbox_chan *tandem_mbox_get_channel(unsigned int link, unsigned int channel,
 					  unsigned int flags);
+
+/*
+ * mbox_bind_client(), but -ENODEV if the device has been removed. A held
+ * message arrives during this call, so store the channel first.
+ */
+int tandem_mbox_bind_client(struct mbox_chan *chan, struct mbox_client *client);
 
 /* Unbinds the client, if any, and gives the channel back. */
 void tandem_mbox_put_channel(struct mbox_chan *chan);

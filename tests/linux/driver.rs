@@ -4,7 +4,7 @@ use tandem::{Broker, Ivshmem, IvshmemActivity, IvshmemPeer, Link, Mode, Vm};
 
 use crate::shell::{Shell, built};
 use crate::support::process::tandem;
-use crate::support::{MODES, PATIENCE, Scratch, assert_has};
+use crate::support::{MODES, PATIENCE, Scratch, assert_has, eventually};
 
 const RUN: &str = "echo run >/proc/mbox_pp/control";
 const PARAMETERS: &str = "/sys/module/mbox_pp/parameters";
@@ -77,6 +77,8 @@ fn the_module_gives_up_on_a_silent_or_dead_peer_and_goes_on_with_the_next() {
         "mbox_pp: gave up after 0 iterations: the peer is silent for 100 ms (none is attached)",
     );
 
+    // Binding anew must not make it forget its ping.
+    shell.run(&format!("echo 0 >{PARAMETERS}/channel"));
     let mut peer = boot(&scratch, Mode::Both, &[]).ready();
     shell.run(&format!("echo 100000 >{PARAMETERS}/timeout_ms; {RUN}"));
     assert_eq!(
@@ -85,7 +87,7 @@ fn the_module_gives_up_on_a_silent_or_dead_peer_and_goes_on_with_the_next() {
         "the one given up, and no answer to its answer"
     );
     shell.begin(&format!("echo 1000000 >{PARAMETERS}/iterations; ! {RUN} && dmesg"));
-    while interrupts(&mut peer, "tandem-data0")[0] < 210 {}
+    eventually("the exchange runs", || interrupts(&mut peer, "tandem-data0")[0] >= 210);
     drop(peer);
     assert_has(&shell.end().0, "iterations: the peer left");
 
@@ -168,6 +170,15 @@ fn the_module_runs_over_ivshmem_on_any_vector_and_with_any_peer() {
         .run("cd /sys/bus/pci/devices/*02.0/ivshmem && cat id peer && echo 1 >peer", PATIENCE)
         .unwrap();
     assert_eq!(chosen.stdout, b"2\n3\n");
+    let await_ring = || while peer.next(PATIENCE).unwrap() != IvshmemActivity::Vector(19) {};
     peer.ring(2, 19).unwrap();
-    while peer.next(PATIENCE).unwrap() != IvshmemActivity::Vector(19) {}
+    await_ring();
+
+    // A ping to nobody is lost here, so the next run must send another.
+    let script = format!(
+        "echo 50 >{PARAMETERS}/timeout_ms; cd /sys/bus/pci/devices/*02.0/ivshmem
+        for id in 9 1; do echo $id >peer; {RUN}; done"
+    );
+    vm.run(script, PATIENCE).unwrap();
+    await_ring();
 }

@@ -25,7 +25,7 @@ static int __init adder_init(void)
 	if (IS_ERR(chan))
 		return PTR_ERR(chan);
 	client.dev = tandem_mbox_device(chan);
-	err = mbox_bind_client(chan, &client);
+	err = tandem_mbox_bind_client(chan, &client);
 	if (err)
 		tandem_mbox_put_channel(chan);
 	return err;

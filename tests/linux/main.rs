@@ -5,6 +5,7 @@ mod boot;
 mod console;
 mod driver;
 mod exec;
+mod ordinary_user;
 mod pair;
 mod programs;
 mod share;

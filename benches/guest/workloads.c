@@ -28,14 +28,13 @@ static void prefault(void *memory, size_t length)
 		((volatile char *)memory)[at] = 0;
 }
 
-/* Queues, in user mode. Options: policy=, poll_start_rate=, poll_stop_idle=. */
+/* Queues, in user mode. Options: policy=, poll_stop_idle=. */
 
 static void open_with_policy(unsigned side)
 {
 	struct tq_policy policy = tq_policy_of(option("policy=interrupts") ? TQ_INTERRUPTS :
 					       option("policy=polling") ? TQ_POLLING : TQ_ADAPTIVE);
 
-	policy.poll_start_rate = number_option("poll_start_rate=", policy.poll_start_rate);
 	policy.poll_stop_idle = number_option("poll_stop_idle=", policy.poll_stop_idle);
 	/* Channel 0's usual place, for a peer that has eight. */
 	if (option("eighth"))

@@ -61,6 +61,9 @@ fn main() -> ExitCode {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let result = match arguments.split_first() {
         Some((first, rest)) if first == floor::COMMAND => floor::main(rest).map(|()| true),
+        Some((first, rest)) if first == parts::scale::COMMAND => {
+            parts::scale::main(rest).map(|()| true)
+        }
         _ => run(Options::parse()),
     };
     match result.inspect_err(|error| eprintln!("bench: {error}")) {

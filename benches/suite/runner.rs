@@ -32,7 +32,7 @@ fn script(name: &str) -> Command {
     command
 }
 
-fn output_of(command: &mut Command) -> Result<String> {
+pub fn output_of(command: &mut Command) -> Result<String> {
     let output = command.output()?;
     if !output.status.success() {
         return Err(format!("{} failed: {}", command.get_program().display(), output.status).into());

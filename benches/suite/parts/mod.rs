@@ -3,6 +3,7 @@
 mod latency;
 mod linux;
 mod queue;
+pub mod scale;
 mod start;
 mod swap;
 mod sweeps;
@@ -46,6 +47,7 @@ pub const ALL: &[Part] = &[
     part("sweep-gap", Place::Here, sweeps::gap, "Round trips by the gap between them"),
     part("sweep-pairs", Place::Here, sweeps::pairs, "Round trips of many pairs on the same CPUs"),
     part("start", Place::Here, start::probe, "Start and size of two probe guests"),
+    part("scale", Place::Here, scale::ten_times, "Time and memory at ten times the usual size"),
     part("queue-latency", Place::Here, queue::latency, "The queue beside polling and interrupts"),
     part("queue-stream", Place::Here, queue::stream, "The queue's throughput"),
     part("queue-load", Place::Here, queue::load, "The queue by policy and offered load"),

@@ -25,8 +25,9 @@ pub fn watch(on_end: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
     if is_ignored(Signal::SIGHUP) {
         watched.remove(Signal::SIGHUP);
     }
-    // With these blocked, a background job gets an error from its terminal and is not stopped.
-    (watched | Signal::SIGTTIN | Signal::SIGTTOU).thread_block()?;
+    // With these blocked, a background job's terminal and a file past `ulimit -f` give an error,
+    // where they would stop or kill the process.
+    (watched | Signal::SIGTTIN | Signal::SIGTTOU | Signal::SIGXFSZ).thread_block()?;
     crate::stdio::spawn("signals", move || {
         while let Ok(signal) = watched.wait() {
             match signal {

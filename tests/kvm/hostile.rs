@@ -162,6 +162,7 @@ fn a_lack_of_memory_or_of_disk_is_named_and_leaves_nothing() {
         .assert_refused(&["guest's memory", "Cannot allocate"]);
     limited("-v 1000000", &[&guest[..], &["--shm", "2G"]].concat())
         .assert_refused(&["shared memory", "Cannot allocate"]);
+    limited("-f 100", &guest).assert_refused(&["shared memory", "File too large"]);
     let full = limited("-c 0", &[&guest[..], &["--result", "/dev/full"]].concat());
     assert_has(&full.assert_status(125).stderr, "cannot write /dev/full: No space left");
     assert_eq!(scratch.names(), [""; 0]);

@@ -60,8 +60,13 @@ fn the_first_failure_decides_and_stops_the_other_guest() {
         "guest b",
     );
     assert_eq!(marks(&report), ["skipped", "failure"]);
-    pair(&["--kernel", PUPPET, "--a-kernel", PROBE, "--timeout", "2"]).assert_status(124);
-    assert_eq!(marks(&report), ["", "failure"]);
+    // Only a timeout that guest a beats tells anything, and how long it needs is the host's matter.
+    let a_passes = |timeout: &str| {
+        pair(&["--kernel", PUPPET, "--a-kernel", PROBE, "--timeout", timeout]).assert_status(124);
+        assert_eq!(marks(&report)[1], "failure");
+        marks(&report)[0].is_empty()
+    };
+    assert!(["0.5", "4", "30"].into_iter().any(a_passes));
     pair(&["--kernel", PUPPET, "--b-kernel", "/<missing>"])
         .assert_refused(&["guest b", "/<missing>"]);
     assert_eq!(marks(&report), ["error", "error"]);

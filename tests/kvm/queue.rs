@@ -1,5 +1,7 @@
 //! The queue in the user modes of freestanding guests, on real doorbells.
 
+use std::time::Duration;
+
 use tandem::{Builder, HostPeer, Link, Mode, Outcome, Pair, Side, Vm};
 
 use crate::support::process::{Process, tandem};
@@ -43,8 +45,18 @@ fn an_idle_adaptive_pair_does_not_run() {
     let (sink, mut source) = (start("sink"), start("source"));
     source.stdout.until("done");
     for process in [sink, source] {
-        let state = || process.thread_file("tandem-vcpu0", "status").unwrap();
-        eventually("the vCPU sleeps", || state().contains("State:\tS"));
+        let state = || {
+            let status = process.thread_file("tandem-vcpu0", "status").unwrap();
+            String::from_iter(
+                status.lines().filter(|it| it.starts_with("State") || it.contains("ctxt")),
+            )
+        };
+        // Only time can show that nothing happens.
+        eventually("the vCPU sleeps undisturbed", || {
+            let before = state();
+            std::thread::sleep(Duration::from_millis(100));
+            before.contains("State:\tS") && state() == before
+        });
     }
 }
 

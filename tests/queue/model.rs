@@ -19,8 +19,14 @@ const RINGS: usize = 512;
 struct Model {
     /// By sender.
     in_flight: [VecDeque<Vec<u8>>; 2],
-    /// By the side that has yet to hear of a departure.
-    may_mourn: [bool; 2],
+    /// By side: the departures that it has yet to hear of.
+    departures: [u32; 2],
+}
+
+impl Model {
+    fn mourn(&mut self, side: usize) {
+        self.departures[side] = self.departures[side].checked_sub(1).expect("nobody has gone");
+    }
 }
 
 struct Run {
@@ -41,7 +47,7 @@ impl Run {
         assert_eq!(result == Err(TOO_LARGE), message.len() > self.ring_size - 16);
         match result {
             Ok(()) => model.in_flight[side].push_back(message),
-            Err(PEER_GONE) => assert!(model.may_mourn[side]),
+            Err(PEER_GONE) => model.mourn(side),
             Err(code) => assert!(matches!(code, TIMED_OUT | TOO_LARGE), "{code}"),
         }
     }
@@ -55,7 +61,10 @@ impl Run {
         match result {
             Ok(length) => assert_eq!(due.pop_front().as_deref(), Some(&buffer[..length])),
             Err(TOO_LARGE) => assert!(due[0].len() > buffer.len()),
-            Err(PEER_GONE) => assert!(due.is_empty() && model.may_mourn[side]),
+            Err(PEER_GONE) => {
+                assert!(due.is_empty());
+                model.mourn(side);
+            }
             Err(code) => assert!(code == TIMED_OUT && due.is_empty(), "{code}"),
         }
     }
@@ -122,7 +131,9 @@ fn play(seed: u64, languages: [Language; 2], is_hostile: bool) -> Outcome {
                     let news = [None, Some(LinkNews::Lost), Some(LinkNews::Replaced)];
                     bells[1 - side].own.0.lock().unwrap().news = news[run.random.usize(..3)];
                 }
-                run.model.iter_mut().for_each(|model| model.may_mourn[1 - side] = true);
+                // The link and the life word may each tell of a death.
+                let reports = if choice > 0 { 2 } else { 1 };
+                run.model.iter_mut().for_each(|model| model.departures[1 - side] += reports);
             }
             3..10 => end.batch(&mut |end| (0..5).for_each(|_| run.call(end, side))),
             10..30 if is_hostile => run.corrupt(&memory),

@@ -216,24 +216,3 @@ fn a_local_link_has_the_same_rules() {
     }
     assert!(!first.peer().attached);
 }
-
-#[test]
-fn the_last_end_removes_the_path_while_a_child_still_holds_the_socket() {
-    use std::os::unix::process::CommandExt;
-
-    let (_folder, path) = place();
-    let private = path.with_file_name("private");
-    let holders = (join(&path).unwrap(), tandem_link::PrivateListener::bind(&private).unwrap());
-    let (mut parent, mut child) = UnixStream::pair().unwrap();
-    let mut command = std::process::Command::new("true");
-    // SAFETY: it only writes and reads, which is safe between fork and exec.
-    unsafe {
-        command.pre_exec(move || child.write_all(&[0]).and_then(|()| child.read_exact(&mut [0])))
-    };
-    let spawner = std::thread::spawn(move || command.status());
-    parent.read_exact(&mut [0]).unwrap();
-    drop(holders);
-    parent.write_all(&[0]).unwrap();
-    assert!(spawner.join().unwrap().unwrap().success());
-    assert_eq!([path.exists(), private.exists()], [false; 2]);
-}

@@ -66,8 +66,10 @@ impl Agent {
         if self.health.is_none() {
             let (kind, problem) = self.receive(0, deadline)?;
             let problem = String::from_utf8_lossy(&problem).replace(char::is_control, " ");
-            self.health =
-                Some(if kind == HELLO && problem.is_empty() { Ok(()) } else { Err(problem) });
+            if kind != HELLO {
+                return Err(self.garbled());
+            }
+            self.health = Some(if problem.is_empty() { Ok(()) } else { Err(problem) });
         }
         self.health.clone().transpose().map_err(Fault::Broken)?;
         if let Some(id) = self.abandoned {

@@ -1,11 +1,11 @@
 #include "pci.h"
 
 #include "bare.h"
+#include "tandem_regs.h"
 
 #define COMMAND 0x04
 #define BAR(index) (0x10 + 4 * (index))
 #define CAPABILITIES 0x34
-#define MSIX_BAR 1
 
 static uint16_t config_port(unsigned slot, unsigned offset)
 {
@@ -39,7 +39,7 @@ uint32_t pci_bar_size(unsigned slot, unsigned index)
 
 void pci_route(unsigned slot, unsigned vector, unsigned cpu_vector)
 {
-	uintptr_t entry = pci_bar(slot, MSIX_BAR) + 16 * vector;
+	uintptr_t entry = pci_bar(slot, TANDEM_BAR_MSIX) + 16 * vector;
 
 	write32(entry, MSI_TO_CPU0);
 	write32(entry + 8, cpu_vector);

@@ -46,9 +46,8 @@ static inline enum tq_link_news tq__linux_collect(struct tq *queue)
 {
 	struct tandem_events events;
 
-	if (read(((struct tq_linux *)queue->context)->fd, &events, sizeof(events)) < 0)
-		return errno == ENODEV ? TQ_LINK_LOST : TQ_LINK_QUIET;
-	if (!(events.link & TANDEM_LINK_HAS_LOST_PEER))
+	if (read(((struct tq_linux *)queue->context)->fd, &events, sizeof(events)) < 0 ||
+	    !(events.link & TANDEM_LINK_HAS_LOST_PEER))
 		return TQ_LINK_QUIET;
 	return events.link & TANDEM_LINK_IS_ATTACHED ? TQ_LINK_REPLACED : TQ_LINK_LOST;
 }

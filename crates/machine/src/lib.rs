@@ -24,7 +24,7 @@ mod x86;
 pub use assembly::AgentPorts;
 pub use config::{Config, IvshmemConfig, LinkConfig, Meeting};
 pub use error::Error;
-pub use kvm::support::{Capability, Virtualization, capabilities};
+pub use kvm::support::{Capability, Virtualization, capabilities, virtualization};
 pub use machine::Machine;
 pub use memory::{MemoryStats, PageFaults};
 pub use run::Ending;

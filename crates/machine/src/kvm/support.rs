@@ -1,5 +1,7 @@
 //! What this host's KVM can do.
 
+use std::fmt;
+
 use kvm_bindings::KVM_CAP_HALT_POLL;
 use kvm_ioctls::{Cap, Kvm};
 use tandem_devices::host::Doing;
@@ -7,25 +9,29 @@ use tandem_link::Signal;
 
 use crate::{Error, x86};
 
-/// How KVM runs guest code here.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How this host's KVM runs guest code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Virtualization {
-    /// On VT-x or AMD-V.
+    /// On VT-x or AMD-V. Every guest runs.
     Hardware,
-    /// On QEMU's emulation of AMD-V.
+    /// On QEMU's emulation of AMD-V, as under `scripts/with-kvm`. Every guest runs, slowly.
     Emulated,
-    /// By interpreting the guest's kernel mode, which Linux does not survive.
+    /// By interpreting the guest's kernel mode. Small freestanding guests run; Linux does not.
     Software,
 }
 
-impl Virtualization {
-    /// Makes a VM with one vCPU to be sure that KVM works.
-    pub fn probe() -> Result<Self, Error> {
-        let vm = super::open_device()?.create_vm().doing("create a VM")?;
-        vm.create_vcpu(0).doing("create a vCPU")?;
-        Ok(Self::of_this_cpu())
+impl fmt::Display for Virtualization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Hardware => "hardware KVM",
+            Self::Emulated => "emulated host",
+            Self::Software => "software KVM",
+        })
     }
+}
 
+impl Virtualization {
     pub(crate) fn of_this_cpu() -> Self {
         match x86::has_virtualization_extensions() {
             true if x86::halt_guard::is_emulated() => Self::Emulated,
@@ -35,8 +41,20 @@ impl Virtualization {
     }
 }
 
-/// Something that Tandem uses.
-#[derive(Clone, Debug)]
+/// Makes a VM with one vCPU to be sure that KVM works.
+pub fn virtualization() -> Result<Virtualization, Error> {
+    let vm = super::open_device()?.create_vm().doing("create a VM")?;
+    vm.create_vcpu(0).doing("create a vCPU")?;
+    Ok(Virtualization::of_this_cpu())
+}
+
+pub(crate) fn can_set_halt_poll(kvm: &Kvm) -> bool {
+    kvm.check_extension_raw(KVM_CAP_HALT_POLL.into()) > 0
+}
+
+/// Something that Tandem uses of the host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Capability {
     /// What it is called.
     pub name: &'static str,
@@ -72,11 +90,7 @@ pub(super) fn probe(kvm: &Kvm) -> Vec<Capability> {
             has(Cap::TscDeadlineTimer),
             "Linux guests have no timer without it; run them under scripts/with-kvm",
         ),
-        optional(
-            "KVM_CAP_HALT_POLL",
-            kvm.check_extension_raw(KVM_CAP_HALT_POLL.into()) > 0,
-            "only --host-halt-poll needs it",
-        ),
+        optional("KVM_CAP_HALT_POLL", can_set_halt_poll(kvm), "only --host-halt-poll needs it"),
         optional(
             "KVM_CAP_X86_DISABLE_EXITS",
             x86::idle_exits::can_disable(kvm),

@@ -2,9 +2,9 @@
 
 use std::sync::LazyLock;
 
-use kvm_bindings::KVM_CAP_HALT_POLL;
 use kvm_ioctls::Kvm;
 
+use crate::kvm::support::can_set_halt_poll;
 use crate::memory::kib_field;
 use crate::{Error, Virtualization, x86};
 
@@ -45,7 +45,7 @@ impl HostFacts {
         };
         Self {
             is_hardware: Virtualization::of_this_cpu() == Virtualization::Hardware,
-            can_set_halt_poll: kvm.check_extension_raw(KVM_CAP_HALT_POLL.into()) > 0,
+            can_set_halt_poll: can_set_halt_poll(kvm),
             can_disable_idle_exits: x86::idle_exits::can_disable(kvm),
             has_async_pf: cpuid.has_async_pf(),
             has_huge_pages: Lazy::new(Box::new(has_huge_pages)),

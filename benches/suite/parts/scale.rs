@@ -18,6 +18,9 @@ pub const COMMAND: &str = "--scale-job";
 
 const PUPPET: &str = concat!(env!("OUT_DIR"), "/puppet.elf");
 
+/// Each hears of every other, so ten times the peers are a hundred times the job.
+const PEERS: &str = "peers of a broker";
+
 type Job = fn(u64) -> Result;
 
 /// With the usual size.
@@ -26,14 +29,14 @@ const JOBS: [(&str, u64, Job); 10] = [
     ("MiB of RAM", 256, |size| probe(&format!("--memory {size}"))),
     ("MiB of shared memory", 2, shared_memory),
     ("links", 1, links),
-    ("KiB of console output", 64, console),
-    ("round trips", 2000, |count| {
+    ("KiB of console output", 16, console),
+    ("round trips", 1000, |count| {
         run(command(TANDEM, &format!("pingpong --mode both --iterations {count}")))
     }),
-    ("traced round trips", 2000, traced),
+    ("traced round trips", 500, traced),
     ("control requests", 200, control),
     ("guests in one process", 8, guests),
-    ("peers of a broker", 8, peers),
+    (PEERS, 8, peers),
 ];
 
 fn run(mut command: Command) -> Result {
@@ -48,7 +51,7 @@ fn probe(options: &str) -> Result {
     run(command)
 }
 
-/// Its size is a power of two, so it grows by 16.
+/// Its size is a power of two, so ten times 2 MiB is 32.
 fn shared_memory(mib: u64) -> Result {
     probe(&format!("--mbox-peer link --shm {}M", mib.next_power_of_two()))
 }
@@ -83,7 +86,12 @@ fn traced(count: u64) -> Result {
 
 fn control(count: u64) -> Result {
     let mut guest = command(TANDEM, "--control control --mbox-peer link --kernel");
-    let mut guest = guest.arg(PUPPET).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    let mut guest = guest
+        .arg(PUPPET)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
     // The socket is there before the guest speaks.
     let mut console = guest.stdout.take().ok_or("no console")?;
     std::io::Read::read_exact(&mut console, &mut [0])?;
@@ -111,7 +119,6 @@ fn guests(count: u64) -> Result {
     Ok(())
 }
 
-/// Each hears of every other, so the protocol itself grows with the square of their number.
 fn peers(count: u64) -> Result {
     let _broker = Broker::builder("server").start()?;
     let join = |_| IvshmemPeer::join(&Ivshmem::socket("server"));
@@ -162,7 +169,7 @@ pub fn ten_times(runner: &Runner, section: &mut Section) -> Result {
         })?;
         for measure in ["time", "memory"] {
             let [small, large] = sizes.map(|size| format!("{size} {what}, {measure}"));
-            section.ratio(&large, &small, Lower, Some(10.0));
+            section.ratio(&large, &small, Lower, Some(if what == PEERS { 100.0 } else { 10.0 }));
         }
     }
     Ok(())

@@ -2,8 +2,9 @@
 
 mod faults;
 
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
 pub(crate) use faults::FaultClock;
@@ -38,21 +39,20 @@ pub(crate) fn allocate(ranges: impl Iterator<Item = Range<u64>>) -> Result<Guest
     let length = |at: &Range<u64>| usize::try_from(at.end - at.start).unwrap_or(usize::MAX);
     let ranges = Vec::from_iter(ranges.map(|at| (GuestAddress(at.start), length(&at))));
     let ram = GuestMemoryMmap::from_ranges(&ranges).map_err(io::Error::other).doing(action)?;
-    // A fork would make the guest's writes fault. Leaving a page out also keeps the kernel from
-    // merging two guests' mappings, and so their accounts.
-    advise(&ram, PAGE, MmapAdvise::MADV_DONTFORK).doing(action)?;
+    // A fork would make the guest's writes fault.
+    advise(&ram, MmapAdvise::MADV_DONTFORK).doing(action)?;
     Ok(ram)
 }
 
 pub(crate) fn tune(ram: &GuestMemoryMmap, tuning: &Tuning) -> Result {
     match tuning.huge_pages {
-        Some(true) => advise(ram, 0, MmapAdvise::MADV_HUGEPAGE).doing("ask for huge pages")?,
+        Some(true) => advise(ram, MmapAdvise::MADV_HUGEPAGE).doing("ask for huge pages")?,
         // It fails on a kernel that has none.
-        Some(false) => _ = advise(ram, 0, MmapAdvise::MADV_NOHUGEPAGE),
+        Some(false) => _ = advise(ram, MmapAdvise::MADV_NOHUGEPAGE),
         None => {}
     }
     if tuning.prefault {
-        let populated = advise(ram, 0, MmapAdvise::MADV_POPULATE_WRITE);
+        let populated = advise(ram, MmapAdvise::MADV_POPULATE_WRITE);
         populated.or_else(|errno| touch_all(ram, errno)).doing("prefault the guest's memory")?;
     }
     Ok(())
@@ -76,12 +76,12 @@ fn host_ranges(ram: &GuestMemoryMmap) -> impl Iterator<Item = Range<usize>> {
     starts.map(|(start, size)| start..start + size)
 }
 
-/// For each region from `skip` on. No `advice` here changes the content.
-fn advise(ram: &GuestMemoryMmap, skip: usize, advice: MmapAdvise) -> nix::Result<()> {
-    ram.iter().filter(|region| region.size() > skip).try_for_each(|region| {
-        let start = NonNull::new(region.as_ptr().wrapping_add(skip)).ok_or(Errno::EFAULT)?;
-        // SAFETY: the range is within the region's mapping.
-        unsafe { madvise(start.cast(), region.size() - skip, advice) }
+/// No `advice` here changes the content.
+fn advise(ram: &GuestMemoryMmap, advice: MmapAdvise) -> nix::Result<()> {
+    ram.iter().try_for_each(|region| {
+        let start = NonNull::new(region.as_ptr()).ok_or(Errno::EFAULT)?;
+        // SAFETY: the range is the region's mapping.
+        unsafe { madvise(start.cast(), region.size(), advice) }
     })
 }
 
@@ -97,31 +97,25 @@ pub(crate) fn discard(ram: &GuestMemoryMmap, address: u64, length: usize) -> usi
     if is_gone { length } else { 0 }
 }
 
-/// The value of a line such as `Rss:   12 kB`, in bytes.
-pub(crate) fn kib_field(line: &str, name: &str) -> Option<u64> {
-    let kib = line.strip_prefix(name)?.split_whitespace().next()?;
-    kib.parse::<u64>().ok().map(|kib| kib << 10)
-}
-
-/// Resident and swapped bytes; zeroes without /proc.
+/// Resident and swapped bytes; zeroes without /proc. Unlike smaps, the page map can be read for one
+/// guest without walking all the others in this process.
 pub(crate) fn usage(ram: &GuestMemoryMmap) -> (u64, u64) {
-    let Ok(file) = std::fs::File::open("/proc/self/smaps") else { return (0, 0) };
-    let last_end = host_ranges(ram).map(|range| range.end).max().unwrap_or(0);
-    let (mut is_ours, mut resident, mut swapped) = (false, 0, 0);
-    for line in BufReader::new(file).split(b'\n').map_while(io::Result::ok) {
-        let line = String::from_utf8_lossy(&line);
-        let mut addresses = line.split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16));
-        if let (Some(Ok(start)), Some(Ok(end))) = (addresses.next(), addresses.next()) {
-            if start >= last_end {
-                break;
+    const PAGES_AT_ONCE: usize = 2048;
+    let Ok(map) = std::fs::File::open("/proc/self/pagemap") else { return (0, 0) };
+    let (mut entries, mut resident, mut swapped) = ([[0; 8]; PAGES_AT_ONCE], 0, 0);
+    for pages in host_ranges(ram).map(|range| range.start / PAGE..range.end / PAGE) {
+        for first in pages.clone().step_by(PAGES_AT_ONCE) {
+            let entries = &mut entries[..PAGES_AT_ONCE.min(pages.end - first)];
+            if map.read_exact_at(entries.as_flattened_mut(), 8 * first as u64).is_err() {
+                return (0, 0);
             }
-            is_ours = host_ranges(ram).any(|it| it.start < start && end <= it.end);
-        } else if is_ours {
-            resident += kib_field(&line, "Rss:").unwrap_or(0);
-            swapped += kib_field(&line, "Swap:").unwrap_or(0);
+            for entry in entries.iter().map(|&bytes| u64::from_ne_bytes(bytes)) {
+                resident += entry >> 63;
+                swapped += entry >> 62 & 1;
+            }
         }
     }
-    (resident, swapped)
+    (resident * PAGE as u64, swapped * PAGE as u64)
 }
 
 #[cfg(test)]
@@ -138,7 +132,7 @@ mod tests {
         rams[1].write_slice(&[1; 10 * PAGE], GuestAddress(1 << 20)).unwrap();
         touch_all(&rams[2], Errno::EINVAL).unwrap();
         let totals = rams.each_ref().map(usage).map(|(resident, swapped)| resident + swapped);
-        assert_eq!(totals, [0, 10 * 4096, (8 << 20) - 4096]);
+        assert_eq!(totals, [0, 10 * 4096, 8 << 20]);
     }
 
     #[test]

@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 use kvm_ioctls::Kvm;
 
 use crate::kvm::support::can_set_halt_poll;
-use crate::memory::kib_field;
 use crate::{Error, Virtualization, x86};
 
 /// All that is read here, besides /proc/self.
@@ -101,8 +100,9 @@ fn spare_cpus() -> usize {
 
 /// The least of what the host has, and of what each cgroup above this process has left.
 fn available_memory() -> Option<u64> {
-    let on_host =
-        read("/proc/meminfo").lines().find_map(|line| kib_field(line, "MemAvailable:"))?;
+    let meminfo = read("/proc/meminfo");
+    let kib = meminfo.split_once("MemAvailable:")?.1.split_whitespace().next()?;
+    let on_host = kib.parse::<u64>().ok()? << 10;
     let groups = read("/proc/self/cgroup");
     let own = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
     let left = std::path::Path::new(own).ancestors().filter_map(|group| {

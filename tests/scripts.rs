@@ -32,9 +32,10 @@ fn marked_processes(mark: &str) -> usize {
 fn with_kvm_passes_everything_through() {
     let (scratch, temporary) = (Scratch::new(), Scratch::new());
     let report =
-        r#"cat; printf '%s|' "$@" "$PWD" "$WORD" >&2; "$0" doctor >kept; sleep 1000 & exit 7"#;
+        r#"cat; printf '%s|' "$@" "$PWD" "$kernel" >&2; "$0" doctor >kept; sleep 1000 & exit 7"#;
     let mut command = emulated(&["sh", "-c", report, TANDEM, "a 'b\" $c", "", "x\ny"]);
-    command.current_dir(scratch.path("")).env("WORD", "w w").env("TMPDIR", temporary.path(""));
+    // The script has a variable of that name too.
+    command.current_dir(scratch.path("")).env("kernel", "w w").env("TMPDIR", temporary.path(""));
     let mut process = Process::spawn(&mut command);
     let input: Vec<u8> = (0..=255).cycle().take(1 << 20).collect();
     process.send(&input);
@@ -91,6 +92,10 @@ fn build_guest_names_a_bad_option() {
     let config = scratch
         .file("config", "\u{feff}CONFIG_A=y\r\n\r\n  CONFIG_B=n \r\n# fine\r\nCONFIG_C = y\r\n");
     run(&["--config", &config]).assert_refused(&["config:5: not CONFIG_NAME=VALUE"]);
+    let commented = scratch.file("commented", "CONFIG_A=\"#\"\nCONFIG_B=y # why\nCONFIG_C\n");
+    run(&["--config", &commented]).assert_refused(&["commented:3: not CONFIG_NAME=VALUE"]);
+    let old_mac = scratch.file("old_mac", "# fine\rCONFIG_A=y\rCONFIG_B\r");
+    run(&["--config", &old_mac]).assert_refused(&["old_mac:3: not CONFIG_NAME=VALUE"]);
     run(&["--config", "/missing"]).assert_refused(&["/missing"]);
     assert_has(&run(&["--compress", "rar"]).assert_status(2).stderr, "Usage");
 }

@@ -19,7 +19,7 @@ digest() { sha256sum | cut -c1-16; }
 lock() {
     mkdir -p "$cache/locks"
     exec {lock_fd}>"$cache/locks/$1"
-    flock "$lock_fd"
+    flock -w 2 "$lock_fd" || { say "waiting for another script that holds $cache/locks/$1" && flock "$lock_fd"; }
 }
 
 is_debian() { grep -qsx 'ID=debian' /etc/os-release; }

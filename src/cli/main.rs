@@ -89,7 +89,7 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the man page of tandem, or of one of its commands
     Man {
-        #[arg(value_parser = ["pingpong", "pair", "peer", "broker", "ctl"])]
+        #[arg(value_parser = ["pingpong", "pair", "peer", "broker", "ctl", "doctor"])]
         command: Option<String>,
     },
 }
@@ -127,6 +127,7 @@ fn print_man_page(name: Option<&str>) -> status::CommandResult {
     tandem.build();
     let command = name.and_then(|name| tandem.find_subcommand(name)).unwrap_or(&tandem);
     Ok(clap_mangen::Man::new(command.clone())
+        .source(concat!("tandem ", env!("CARGO_PKG_VERSION")))
         .render(&mut std::io::stdout())
         .map(|()| status::SUCCESS)?)
 }

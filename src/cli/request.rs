@@ -30,7 +30,7 @@ pub enum Request {
         /// 0 to 7
         channel: usize,
         /// Which event
-        #[arg(long, value_enum, default_value_t)]
+        #[arg(long, value_enum, ignore_case = true, default_value_t)]
         #[serde(default)]
         event: EventKind,
         /// The word that comes with DATA; only while no peer is attached
@@ -48,7 +48,9 @@ pub enum Request {
 #[value(rename_all = "snake_case")]
 pub enum EventKind {
     #[default]
+    #[serde(alias = "DATA")]
     Data,
+    #[serde(alias = "TX_DONE")]
     TxDone,
 }
 

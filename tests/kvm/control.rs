@@ -52,7 +52,7 @@ fn an_injected_event_shows_everywhere_and_looking_consumes_nothing() {
         end.mask(6, false);
         end.expect(6);
         assert_eq!(end.get(data(3)), 0xcafe);
-        ctl(&scratch, "inject 1 --event tx_done");
+        ctl(&scratch, "inject 1 --event TX_DONE");
         end.expect(3);
         assert_eq!(ctl(&scratch, "counters")["mailboxes"][0]["signals_sent_by_vmm"], 1);
 

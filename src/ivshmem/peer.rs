@@ -84,7 +84,8 @@ impl IvshmemPeer {
     }
 
     /// Waits for a ring on any vector or for a change among the peers, and consumes it. Rings that
-    /// came since the last call count as one for each vector. Call it from one thread at a time.
+    /// came since the last call count as one for each vector, and a peer that came and went since
+    /// then does not show. Call it from one thread at a time.
     pub fn next(&self, timeout: Duration) -> Result<IvshmemActivity, Error> {
         let deadline = deadline_after(timeout);
         loop {

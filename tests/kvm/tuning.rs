@@ -37,7 +37,7 @@ fn bad_tuning_is_refused_by_name() {
 
 #[test]
 fn ram_is_resident_as_it_is_touched_unless_it_is_prefaulted() {
-    for (prefault, expected) in [(false, 1..8 << 20), (true, 63 << 20..64 << 20)] {
+    for (prefault, expected) in [(false, 1..8 << 20), (true, 64 << 20..(64 << 20) + 1)] {
         let guest = Vm::builder(PUPPET).memory_bytes(64 << 20).prefault(prefault);
         let vm = guest.link(Link::local()).start().unwrap();
         vm.wait_for("puppet", PATIENCE).unwrap();

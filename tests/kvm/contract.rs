@@ -27,6 +27,7 @@ pairings! {
 }
 
 #[test]
+#[ignore = "too slow for the quick tier; scripts/test runs it"]
 fn a_traced_guest_sees_no_difference() {
     let scratch = Scratch::new();
     check_pairing(Both, Both, &["--trace", &scratch.path("trace")]);

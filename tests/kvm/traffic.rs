@@ -136,6 +136,7 @@ fn a_vector_that_is_rewritten_under_traffic_loses_nothing() {
 }
 
 #[test]
+#[ignore = "too slow for the quick tier; scripts/test runs it"]
 fn a_driver_with_some_vectors_loads_and_unloads_100_times() {
     for mode in MODES {
         let (mut sender, mut end, _scratch) = linked((Mode::Both, mode));

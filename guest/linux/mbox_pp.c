@@ -78,9 +78,7 @@ static void on_message(struct mbox_client *cl, void *message)
 {
 	guard(spinlock_irqsave)(&exchange_lock);
 	if (!exchange.awaiting_answer) {
-		/* An answer to one who has left would reach the next as a ping. */
-		if (tandem_mbox_peer_attached(chan))
-			send();
+		send();
 		return;
 	}
 	exchange.awaiting_answer = false;
@@ -262,11 +260,15 @@ static int set_address(const char *value, const struct kernel_param *param)
 	old = *field;
 	err = param_set_uint(value, param);
 	if (!err && folder) {
+		bool was_awaiting;
+
 		unbind();
+		was_awaiting = exchange.awaiting_answer;
 		exchange.awaiting_answer &= *field == old;
 		err = bind();
 		if (err) {
 			*field = old;
+			exchange.awaiting_answer = was_awaiting;
 			bind();
 		}
 	}

@@ -77,8 +77,8 @@ fn the_module_gives_up_on_a_silent_or_dead_peer_and_goes_on_with_the_next() {
         "mbox_pp: gave up after 0 iterations: the peer is silent for 100 ms (none is attached)",
     );
 
-    // Binding anew must not make it forget its ping.
-    shell.run(&format!("echo 0 >{PARAMETERS}/channel"));
+    // Neither binding anew nor a refused move may make it forget its ping.
+    shell.run(&format!("echo 0 >{PARAMETERS}/channel && ! echo 8 >{PARAMETERS}/channel"));
     let mut peer = boot(&scratch, Mode::Both, &[]).ready();
     shell.run(&format!("echo 100000 >{PARAMETERS}/timeout_ms; {RUN}"));
     assert_eq!(

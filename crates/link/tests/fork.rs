@@ -10,8 +10,9 @@ use tandem_link::{Patience, PrivateListener, Request};
 fn the_last_end_removes_the_path_while_a_child_still_holds_the_socket() {
     let folder = tempfile::tempdir().unwrap();
     let [path, private] = ["link", "private"].map(|name| folder.path().join(name));
-    let end = tandem_link::join(&path, Request::default(), Patience::new(None, None));
-    let holders = (end.unwrap(), PrivateListener::bind(&private).unwrap());
+    let join =
+        |()| tandem_link::join(&path, Request::default(), Patience::new(None, None)).unwrap();
+    let holders = ([(); 2].map(join), PrivateListener::bind(&private).unwrap());
     let (mut parent, mut child) = UnixStream::pair().unwrap();
     let mut command = std::process::Command::new("true");
     // SAFETY: it only writes and reads, which is safe between fork and exec.

@@ -1,6 +1,7 @@
 //! The thread that watches the peer and, in the older end, answers callers.
 
 use std::io::{self, Read};
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -51,7 +52,6 @@ enum Role {
 
 struct Server {
     end: Arc<End>,
-    // Closed before the peer learns that we left, so that it can remove the path.
     listener: Listener,
     /// After `accept` failed, trying again at once would spin.
     rest_until: Option<Instant>,
@@ -147,8 +147,12 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if self.other.is_none() {
-            self.listener.refuse_callers();
+        match &self.other {
+            // Closing would not tell it while a forked child holds a copy.
+            Some((_, peer)) if read(peer, &mut [0; 64]).is_some() => {
+                _ = peer.shutdown(Shutdown::Both)
+            }
+            _ => self.listener.refuse_callers(),
         }
     }
 }

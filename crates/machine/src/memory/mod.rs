@@ -101,6 +101,9 @@ pub(crate) fn discard(ram: &GuestMemoryMmap, address: u64, length: usize) -> usi
 /// guest without walking all the others in this process.
 pub(crate) fn usage(ram: &GuestMemoryMmap) -> (u64, u64) {
     const PAGES_AT_ONCE: usize = 2048;
+    /// Present and mapped only here, unlike the page of zeroes behind RAM that was only read.
+    const OWN_PAGE: u64 = 1 << 63 | 1 << 56;
+    const SWAPPED: u64 = 1 << 62;
     let Ok(map) = std::fs::File::open("/proc/self/pagemap") else { return (0, 0) };
     let (mut entries, mut resident, mut swapped) = ([[0; 8]; PAGES_AT_ONCE], 0, 0);
     for pages in host_ranges(ram).map(|range| range.start / PAGE..range.end / PAGE) {
@@ -110,8 +113,8 @@ pub(crate) fn usage(ram: &GuestMemoryMmap) -> (u64, u64) {
                 return (0, 0);
             }
             for entry in entries.iter().map(|&bytes| u64::from_ne_bytes(bytes)) {
-                resident += entry >> 63;
-                swapped += entry >> 62 & 1;
+                resident += u64::from(entry & OWN_PAGE == OWN_PAGE);
+                swapped += u64::from(entry & SWAPPED != 0);
             }
         }
     }
@@ -130,6 +133,7 @@ mod tests {
         let rams = [(); 3].map(|()| allocate(std::iter::once(0..8 << 20)).unwrap());
         rams.iter().for_each(|ram| tune(ram, &small_pages).unwrap());
         rams[1].write_slice(&[1; 10 * PAGE], GuestAddress(1 << 20)).unwrap();
+        rams[0].read_slice(&mut [0; 10 * PAGE], GuestAddress(0)).unwrap();
         touch_all(&rams[2], Errno::EINVAL).unwrap();
         let totals = rams.each_ref().map(usage).map(|(resident, swapped)| resident + swapped);
         assert_eq!(totals, [0, 10 * 4096, 8 << 20]);

@@ -15,6 +15,7 @@ const SCRIPT: &str = r#"
     ./tandem broker ivshmem & broker=$!
     ./tandem peer link echo & peer=$!
     trap 'kill $broker $peer; wait' EXIT
+    until test -S ivshmem; do kill -0 $broker; sleep 0.05; done
     mkdir out
     ./tandem --kernel bzImage --memory 96 --cmdline 'quiet mbox_pp.iterations=10 mbox_pp.timeout_ms=100000' \
         --mbox-peer link --ivshmem ivshmem --control control --trace trace --result result --share out \

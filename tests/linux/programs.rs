@@ -1,6 +1,6 @@
 //! Ordinary programs on a link: the character device, the queue and `tq`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tandem::queue::Error;
 use tandem::{Broker, Builder, Event, HostPeer, Ivshmem, IvshmemPeer, Link, Mode, Pair, Share, Vm};
@@ -149,20 +149,19 @@ fn a_killed_program_frees_its_channel_and_each_end_hears_of_the_others_death() {
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
-fn tq_does_not_take_the_close_of_its_predecessors_partner_for_its_own() {
+fn tq_closes_and_then_waits_for_its_partner_so_that_no_successor_sees_that_go() {
     let link = Link::local();
     let (peer, vm) = (HostPeer::join(&link).unwrap(), guest().link(link).start().unwrap());
-    run(&vm, "{ tq cat -l && tq cat -l; echo status $?; } >/dev/console 2>&1 &");
-    for text in ["one ", "two "] {
-        let mut queue = peer.queue(1).unwrap();
-        [text, ""].iter().for_each(|it| queue.send(it.as_bytes(), PATIENCE).unwrap());
-        queue.drain(PATIENCE).unwrap();
-        // A sender that is slow to close.
-        std::thread::sleep(Duration::from_millis(500));
-        drop(queue);
-        std::thread::sleep(Duration::from_millis(100));
-    }
-    assert!(vm.wait_for("status 0", PATIENCE).unwrap().ends_with("one two status 0"));
+    run(&vm, "{ tq echo; echo status $?; } >/dev/console 2>&1 &");
+    let mut queue = peer.queue(1).unwrap();
+    queue.send(b"there?", PATIENCE).unwrap();
+    queue.receive(&mut [0; 8], PATIENCE).unwrap();
+    let sent = Instant::now();
+    queue.send(b"", PATIENCE).unwrap();
+    assert_eq!(queue.peek(PATIENCE).err(), Some(Error::PeerGone));
+    // It has closed. This end stays open, so it may exit only when its two seconds are over.
+    vm.wait_for("status 0", PATIENCE).unwrap();
+    assert!(sent.elapsed() > Duration::from_millis(1900));
 }
 
 #[test]

@@ -12,6 +12,10 @@ use tandem_queue::Side;
 use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
 use crate::{Error, ErrorKind, Ivshmem, deadline_after};
 
+/// The protocol does not say how many vectors a server gives, so a peer counts as there
+/// from its first. The others may take this long.
+const LAST_VECTORS: Duration = Duration::from_secs(2);
+
 /// Something that [`IvshmemPeer::next`] has seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -75,12 +79,13 @@ impl IvshmemPeer {
         self.client.others()
     }
 
-    /// Rings a peer's vector. Unlike a guest's doorbell, it fails if there is no such peer or vector.
+    /// Rings a peer's vector. Unlike a guest's doorbell, it fails if there is no such peer, or
+    /// after two seconds no such vector.
     pub fn ring(&self, peer: u16, vector: u16) -> Result<(), Error> {
         let missing = || {
             Error::new(ErrorKind::Link, format!("there is no peer {peer} with a vector {vector}"))
         };
-        self.client.doorbell(peer, vector.into()).ok_or_else(missing).map(|signal| signal.raise())
+        self.doorbell(peer, vector.into()).ok_or_else(missing).map(|signal| signal.raise())
     }
 
     /// Waits for a ring on any vector or for a change among the peers, and consumes it. Rings that
@@ -135,7 +140,7 @@ impl IvshmemPeer {
         if peer == self.id() {
             return Err(lacking("another peer".into()));
         }
-        let incoming = self.client.doorbell(self.id(), channel);
+        let incoming = self.doorbell(self.id(), channel);
         let incoming = incoming.ok_or_else(|| lacking(format!("vector {channel} at this peer")))?;
         let remote = Box::new(move || {
             let doorbell = self.client.doorbell(peer, channel);
@@ -149,6 +154,20 @@ impl IvshmemPeer {
     /// As [`HostPeer::wipe_queue`](crate::HostPeer::wipe_queue).
     pub fn wipe_queue(&self, channel: usize) -> Result<(), Error> {
         queue::wipe(self.client.memory(), &self.queues, channel)
+    }
+
+    /// Waits for a vector that may be on its way.
+    fn doorbell(&self, peer: u16, vector: usize) -> Option<Arc<Signal>> {
+        let started = Instant::now();
+        loop {
+            let may_come = vector < self.client.vectors()
+                && started.elapsed() < LAST_VECTORS
+                && self.client.doorbell(peer, 0).is_some();
+            match self.client.doorbell(peer, vector) {
+                None if may_come => std::thread::sleep(Duration::from_micros(200)),
+                found => return found,
+            }
+        }
     }
 }
 

@@ -136,3 +136,35 @@ fn ivshmem_peers_exchange_messages_and_see_a_death() {
     std::mem::forget(theirs);
     assert_eq!(blocked_until_death(|| take(&mut ours, PATIENCE), one), Err(Error::PeerGone));
 }
+
+#[test]
+fn an_ivshmem_peer_waits_for_a_vector_that_the_server_has_yet_to_send() {
+    use std::os::fd::AsRawFd;
+    use vmm_sys_util::{eventfd::EventFd, sock_ctrl_msg::ScmSocket};
+
+    let folder = tempfile::tempdir().unwrap();
+    let listener = std::os::unix::net::UnixListener::bind(folder.path().join("server")).unwrap();
+    let server = tandem::Ivshmem::socket(folder.path().join("server")).vectors(2);
+    let (joined, has_joined) = std::sync::mpsc::channel();
+    let peer = std::thread::spawn(move || {
+        let peer = tandem::IvshmemPeer::join(&server).unwrap();
+        joined.send(()).unwrap();
+        peer.ring(0, 1)
+    });
+    let (memory, (stream, _)) = (tempfile::tempfile().unwrap(), listener.accept().unwrap());
+    memory.set_len(4096).unwrap();
+    let vectors = [(); 2].map(|()| EventFd::new(0).unwrap());
+    let send =
+        |number: i64, fds: &[i32]| stream.send_with_fds(&[&number.to_le_bytes()[..]], fds).unwrap();
+    for (number, fds) in
+        [(0, &[][..]), (0, &[]), (-1, &[memory.as_raw_fd()]), (0, &[vectors[0].as_raw_fd()])]
+    {
+        send(number, fds);
+    }
+    has_joined.recv().unwrap();
+    // Time for the ring to fail, if it does not wait.
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    send(0, &[vectors[1].as_raw_fd()]);
+    peer.join().unwrap().unwrap();
+    assert_eq!(vectors[1].read().unwrap(), 1);
+}

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tandem_devices::stream::{Stream, Unmet};
-use tandem_link::Signal;
 use tandem_machine::AgentPorts;
+use tandem_os::EventFlag;
 
 const GREETING: &[u8] = b"TANDEM-AGENT-1\n";
 const HEADER: usize = 12;
@@ -132,7 +132,7 @@ impl Agent {
                 _ if deadline.is_some_and(|at| at <= Instant::now()) => {
                     return Err(Unmet::TimedOut);
                 }
-                _ => _ = Signal::wait_for_any([&*self.ports.news], deadline),
+                _ => _ = EventFlag::wait_for_any([&*self.ports.news], deadline),
             }
         }
         self.stream.clone().ok_or(Unmet::Closed)

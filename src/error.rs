@@ -71,10 +71,6 @@ impl Error {
         Self::new(kind, error.borrow())
     }
 
-    pub(crate) fn no_eventfd(error: std::io::Error) -> Self {
-        Self::new(ErrorKind::Host, format!("cannot create an eventfd: {error}"))
-    }
-
     pub(crate) fn check_range(offset: usize, count: usize, size: u64) -> Result<(), Self> {
         if offset.checked_add(count).is_some_and(|end| end as u64 <= size) {
             return Ok(());
@@ -100,5 +96,11 @@ impl Error {
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:?}: {}", self.kind, self.message)
+    }
+}
+
+impl From<tandem_os::OsError> for Error {
+    fn from(error: tandem_os::OsError) -> Self {
+        Self::new(ErrorKind::Host, error)
     }
 }

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use tandem_link::{EVENTS, Membership, Signal};
+use tandem_link::{EVENTS, Membership};
+use tandem_os::EventFlag;
 
 use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
 use crate::{Error, ErrorKind, Event, Link, Side, deadline_after};
@@ -24,7 +25,7 @@ struct Watch {
     attached: Mutex<Result<bool, String>>,
     changed: Condvar,
     /// The same, for [`HostPeer::next`].
-    has_changed: Signal,
+    has_changed: EventFlag,
     queues: OpenQueues,
 }
 
@@ -54,7 +55,7 @@ pub struct HostPeer {
 impl HostPeer {
     /// Takes a free end of `link`, without waiting for the other. The link's mode does not matter here.
     pub fn join(link: &Link) -> Result<Self, Error> {
-        let has_changed = Signal::new().map_err(Error::no_eventfd)?;
+        let has_changed = EventFlag::new()?;
         let end = link.0.join(None, None).map_err(Error::from_machine)?;
         let watch = Arc::new(Watch {
             attached: Mutex::new(Ok(false)),
@@ -114,7 +115,7 @@ impl HostPeer {
         let (signal, deadline) = (self.end.incoming(event.checked()?), deadline_after(timeout));
         while !signal.take() {
             self.check(deadline, &event, timeout)?;
-            Signal::wait_for_any([&**signal], deadline);
+            EventFlag::wait_for_any([&**signal], deadline);
         }
         Ok(())
     }
@@ -133,7 +134,7 @@ impl HostPeer {
         let signals: Vec<_> = events.chain([&self.watch.has_changed]).collect();
         let deadline = deadline_after(timeout);
         loop {
-            let raised = Signal::wait_for_any(signals.iter().copied(), deadline);
+            let raised = EventFlag::wait_for_any(signals.iter().copied(), deadline);
             let first = self.turn.load(Ordering::Relaxed);
             let mut turns = (first..=first + EVENTS).map(|index| index % signals.len());
             if let Some(index) =

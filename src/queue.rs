@@ -17,7 +17,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tandem_link::{CHANNELS, SharedMemory, Signal};
+use tandem_link::{CHANNELS, SharedMemory};
+use tandem_os::EventFlag;
 pub use tandem_queue::{Error, Message, Policy, Poller, Slot};
 use tandem_queue::{LinkNews, Platform, Region, Side};
 
@@ -29,7 +30,7 @@ pub type Queue<'a> = tandem_queue::Queue<Doorbells<'a>>;
 
 /// Which channels have a queue, and what wakes each when the link changes.
 #[derive(Default)]
-pub(crate) struct OpenQueues(Mutex<[Option<Arc<Signal>>; CHANNELS]>);
+pub(crate) struct OpenQueues(Mutex<[Option<Arc<EventFlag>>; CHANNELS]>);
 
 impl OpenQueues {
     pub(crate) fn wake(&self) {
@@ -40,7 +41,7 @@ impl OpenQueues {
 /// The other end of a channel, as it is at one moment.
 pub(crate) struct Remote {
     /// Another one for each peer, which is how a queue knows that one has left.
-    pub(crate) doorbell: Option<Arc<Signal>>,
+    pub(crate) doorbell: Option<Arc<EventFlag>>,
     pub(crate) is_attached: bool,
 }
 
@@ -49,14 +50,14 @@ pub(crate) struct Wiring<'a> {
     pub(crate) memory: &'a SharedMemory,
     pub(crate) side: Side,
     pub(crate) open: &'a OpenQueues,
-    pub(crate) incoming: Arc<Signal>,
+    pub(crate) incoming: Arc<EventFlag>,
     pub(crate) remote: Box<dyn Fn() -> Remote + Send + Sync + 'a>,
 }
 
 impl<'a> Wiring<'a> {
     pub(crate) fn open(self, channel: usize) -> Result<Queue<'a>, crate::Error> {
         let (region, side) = (region(self.memory, channel)?, self.side);
-        let link_changed = Arc::new(Signal::new().map_err(crate::Error::no_eventfd)?);
+        let link_changed = Arc::new(EventFlag::new()?);
         match &mut self.open.0.lock()[channel] {
             Some(_) => return Err(in_use(channel)),
             free => *free = Some(link_changed.clone()),
@@ -100,9 +101,9 @@ fn region(memory: &SharedMemory, channel: usize) -> Result<Region, crate::Error>
 pub struct Doorbells<'a> {
     wiring: Wiring<'a>,
     channel: usize,
-    link_changed: Arc<Signal>,
+    link_changed: Arc<EventFlag>,
     /// The peer's doorbell at the last look.
-    known: Option<Arc<Signal>>,
+    known: Option<Arc<EventFlag>>,
     rung: u64,
 }
 
@@ -133,7 +134,7 @@ impl Platform for Doorbells<'_> {
         let Remote { doorbell, is_attached } = (self.wiring.remote)();
         let before = std::mem::replace(&mut self.known, doorbell);
         let is_same =
-            |old: Arc<Signal>| self.known.as_ref().is_some_and(|it| Arc::ptr_eq(it, &old));
+            |old: Arc<EventFlag>| self.known.as_ref().is_some_and(|it| Arc::ptr_eq(it, &old));
         match (before.is_none_or(is_same), is_attached) {
             (true, _) => LinkNews::Quiet,
             (false, true) => LinkNews::Replaced,
@@ -147,7 +148,7 @@ impl Platform for Doorbells<'_> {
     {
         let deadline = (deadline != u64::MAX).then(|| *EPOCH + Duration::from_nanos(deadline));
         let signals = channels.flat_map(|it| [&*it.wiring.incoming, &it.link_changed]);
-        Signal::wait_for_any(signals, deadline);
+        EventFlag::wait_for_any(signals, deadline);
     }
 }
 

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use tandem_link::Signal;
+use tandem_os::EventFlag;
 
 use crate::Error;
 
@@ -9,12 +9,12 @@ use crate::Error;
 /// Give it to each with [`Builder::stop_token`](crate::Builder::stop_token). Clones are the same
 /// token.
 #[derive(Clone, Debug)]
-pub struct StopToken(pub(crate) Arc<Signal>);
+pub struct StopToken(pub(crate) Arc<EventFlag>);
 
 impl StopToken {
     /// A token that has not been used. Fails if the process is out of descriptors.
     pub fn new() -> Result<Self, Error> {
-        Signal::new().map(|signal| Self(Arc::new(signal))).map_err(Error::no_eventfd)
+        Ok(Self(Arc::new(EventFlag::new()?)))
     }
 
     /// Stops every guest that has this token, now or later. Does not wait.

@@ -13,8 +13,8 @@ use tandem_devices::bus::Device;
 use tandem_devices::fake::FakeHost;
 use tandem_devices::serial::SerialPort;
 use tandem_devices::stream::Stream;
-use tandem_link::Signal;
 use tandem_machine::AgentPorts;
+use tandem_os::EventFlag;
 
 use crate::input::Input;
 use agent::{Agent, Fault};
@@ -43,7 +43,7 @@ pub fn control(bytes: &[u8]) -> bool {
 
 /// A command is over only at a status that bears its secret ID, and a broken channel stays broken.
 pub fn exec_channel(bytes: &[u8]) -> bool {
-    let (input, news) = (&mut Input(bytes), Arc::new(Signal::new().unwrap()));
+    let (input, news) = (&mut Input(bytes), Arc::new(EventFlag::new().unwrap()));
     let streams = [(); 2].map(|()| Stream::new(false, Some(news.clone())));
     let port = SerialPort::new(Arc::new(FakeHost::default()), 3, streams[1].clone(), false);
     let mut agent = Agent::new(AgentPorts { streams, news });

@@ -9,7 +9,7 @@ use tandem_devices::ivshmem::Ivshmem;
 use tandem_devices::mailbox::{Mailbox, Mode};
 use tandem_devices::pci::{Control, Function, Root, Windows};
 use tandem_link::ivshmem::{Broker, BrokerOptions, Client};
-use tandem_link::{LocalLink, Membership, Patience, Request};
+use tandem_link::{JoinDeadline, LocalLink, Membership, Request};
 
 use crate::input::Input;
 
@@ -122,7 +122,8 @@ pub fn ivshmem_registers(bytes: &[u8]) -> bool {
         on_refusal: Arc::new(|_| {}),
     };
     let _broker = Broker::start(&path, options).unwrap();
-    let [other, own] = [(); 2].map(|()| Client::join(&path, 2, Patience::new(None, None)).unwrap());
+    let [other, own] =
+        [(); 2].map(|()| Client::join(&path, 2, JoinDeadline::new(None, None)).unwrap());
     let targets = [0, 1].map(|vector| own.doorbell(other.id(), vector).unwrap());
     let mut events = FakeLoop::default();
     let device = Ivshmem::new(host.clone(), &events, own.clone(), input.pick(&MODES));

@@ -9,7 +9,8 @@ use std::path::Path;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tandem_link::ivshmem::Client;
-use tandem_link::{Patience, Request, Signal};
+use tandem_link::{JoinDeadline, Request};
+use tandem_os::EventFlag;
 
 use crate::input::Input;
 
@@ -53,13 +54,13 @@ type Message = (Vec<u8>, Vec<OwnedFd>);
 /// Sends `messages` to whoever `join` connects, hangs up, and says whether the join passed.
 fn serve(
     messages: impl FnOnce(&UnixListener) -> Vec<Message>,
-    join: impl FnOnce(&Path, Patience) -> bool + Send,
+    join: impl FnOnce(&Path, JoinDeadline) -> bool + Send,
 ) -> bool {
-    let (folder, stop) = (tempfile::tempdir().unwrap(), Signal::new().unwrap());
+    let (folder, stop) = (tempfile::tempdir().unwrap(), EventFlag::new().unwrap());
     let path = folder.path().join("socket");
     let listener = UnixListener::bind(&path).unwrap();
     std::thread::scope(|scope| {
-        let joiner = scope.spawn(|| join(&path, Patience::new(None, Some(&stop))));
+        let joiner = scope.spawn(|| join(&path, JoinDeadline::new(None, Some(&stop))));
         let (stream, _) = listener.accept().unwrap();
         for (bytes, fds) in messages(&listener) {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(100))];
@@ -84,7 +85,7 @@ fn serve(
 /// Both directions: a newcomer meets an impostor, and an end meets a babbling caller and then a real one.
 pub fn link_greeting(bytes: &[u8]) -> bool {
     let input = &mut Input(bytes);
-    let (folder, patience) = (tempfile::tempdir().unwrap(), Patience::new(None, None));
+    let (folder, patience) = (tempfile::tempdir().unwrap(), JoinDeadline::new(None, None));
     let path = folder.path().join("socket");
     let _end = tandem_link::join(&path, Request::default(), patience).unwrap();
     let (mut caller, mut said) =

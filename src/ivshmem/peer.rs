@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tandem_link::Signal;
 use tandem_link::ivshmem::Connection;
+use tandem_os::EventFlag;
 use tandem_queue::Side;
 
 use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
@@ -30,7 +30,7 @@ pub enum IvshmemActivity {
 
 #[derive(Default)]
 struct Seen {
-    own_vectors: Vec<Arc<Signal>>,
+    own_vectors: Vec<Arc<EventFlag>>,
     failure: Option<String>,
     /// The peers that `next` has told of.
     told: BTreeSet<u16>,
@@ -43,14 +43,14 @@ struct Seen {
 pub struct IvshmemPeer {
     client: Connection,
     seen: Arc<Mutex<Seen>>,
-    has_changed: Arc<Signal>,
+    has_changed: Arc<EventFlag>,
     queues: Arc<OpenQueues>,
 }
 
 impl IvshmemPeer {
     /// Joins the server, and learns of the peers that are there. The mode does not matter here.
     pub fn join(server: &Ivshmem) -> Result<Self, Error> {
-        let has_changed = Arc::new(Signal::new().map_err(Error::no_eventfd)?);
+        let has_changed = Arc::new(EventFlag::new()?);
         let client = server.0.join(None, None).map_err(Error::from_machine)?;
         let seen = Arc::<Mutex<Seen>>::default();
         let (id, observer, changed) = (client.id(), seen.clone(), has_changed.clone());
@@ -109,7 +109,7 @@ impl IvshmemPeer {
             }
             let vectors = seen.own_vectors.clone();
             drop(seen);
-            Signal::wait_for_any(
+            EventFlag::wait_for_any(
                 vectors.iter().chain([&self.has_changed]).map(|it| &**it),
                 deadline,
             );
@@ -157,7 +157,7 @@ impl IvshmemPeer {
     }
 
     /// Waits for a vector that may be on its way.
-    fn doorbell(&self, peer: u16, vector: usize) -> Option<Arc<Signal>> {
+    fn doorbell(&self, peer: u16, vector: usize) -> Option<Arc<EventFlag>> {
         let started = Instant::now();
         loop {
             let may_come = vector < self.client.vectors()
@@ -182,8 +182,10 @@ impl Seen {
             self.told.insert(id);
             return Some(IvshmemActivity::Joined(id));
         }
-        let (count, raised) =
-            (self.own_vectors.len(), Signal::raised_among(self.own_vectors.iter().map(|it| &**it)));
+        let (count, raised) = (
+            self.own_vectors.len(),
+            EventFlag::raised_among(self.own_vectors.iter().map(|it| &**it)),
+        );
         let mut turns = (self.turn..self.turn + count).map(|vector| vector % count);
         if let Some(vector) =
             turns.find(|&vector| raised >> vector & 1 != 0 && self.own_vectors[vector].take())

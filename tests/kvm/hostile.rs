@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::Signal;
 use tandem::{Broker, Mode};
-use tandem_link::{Event, Membership, Patience, Request};
+use tandem_link::{Event, JoinDeadline, Membership, Request};
 
 use crate::support::mailbox::End;
 use crate::support::process::{Finished, Process, TANDEM, command, tandem};
@@ -18,7 +18,7 @@ use crate::support::{MODES, Scratch, assert_has, eventually};
 const CHAOS: &str = concat!(env!("OUT_DIR"), "/chaos.elf");
 
 fn join(path: &str) -> Membership {
-    tandem_link::join(path.as_ref(), Default::default(), Patience::new(None, None)).unwrap()
+    tandem_link::join(path.as_ref(), Default::default(), JoinDeadline::new(None, None)).unwrap()
 }
 
 /// Raises every event again and again for as long as `work` takes.
@@ -47,7 +47,7 @@ fn chaos(mode: Mode, more: &[&str], end: impl FnOnce(&mut Process)) -> Finished 
     let [link, server] = ["link", "server"].map(|name| scratch.path(name));
     let _broker = Broker::builder(&server).shm_bytes(4096).vectors(4).start().unwrap();
     let request = Request { shm_size: Some(4096), side: None };
-    let peer = tandem_link::join(link.as_ref(), request, Patience::new(None, None)).unwrap();
+    let peer = tandem_link::join(link.as_ref(), request, JoinDeadline::new(None, None)).unwrap();
     let (mode, ivshmem, share) = (mode.to_string(), server + ",vectors=4", shared.path("") + ":ro");
     let devices = [
         "--cpus",

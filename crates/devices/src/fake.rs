@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_link::{SharedMemory, Signal};
+use tandem_link::SharedMemory;
+use tandem_os::{Context, EventFlag};
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::host::*;
@@ -67,30 +68,30 @@ impl Interrupts for FakeHost {
         Ok(())
     }
 
-    fn attach(&self, route: Route, signal: &Signal) -> Result {
+    fn attach(&self, route: Route, signal: &EventFlag) -> Result {
         let mut record = self.0.lock();
-        let irqfd = signal.eventfd().try_clone().doing("copy an eventfd")?;
+        let irqfd = signal.eventfd().try_clone().context("copy an eventfd")?;
         assert!(record.attached.insert(route, irqfd).is_none());
         let msi = record.routes[&route];
         record.sent.extend(signal.is_raised().then_some(msi));
         Ok(())
     }
 
-    fn detach(&self, route: Route, _signal: &Signal) -> Result {
+    fn detach(&self, route: Route, _signal: &EventFlag) -> Result {
         self.0.lock().attached.remove(&route).expect("it was never attached");
         Ok(())
     }
 }
 
 impl Traps for FakeHost {
-    fn bind(&self, trap: Trap, signal: &Signal) -> Result {
+    fn bind(&self, trap: Trap, signal: &EventFlag) -> Result {
         let traps = &mut self.0.lock().traps;
         assert!(traps.iter().all(|(it, _)| (it.space, it.address) != (trap.space, trap.address)));
         traps.push((trap, std::ptr::from_ref(signal).addr()));
         Ok(())
     }
 
-    fn unbind(&self, trap: Trap, signal: &Signal) -> Result {
+    fn unbind(&self, trap: Trap, signal: &EventFlag) -> Result {
         remove(&mut self.0.lock().traps, &(trap, std::ptr::from_ref(signal).addr()))
     }
 }
@@ -116,7 +117,7 @@ impl Power for FakeHost {
     }
 }
 
-type Watch = (Arc<Signal>, Box<dyn FnMut() + Send>);
+type Watch = (Arc<EventFlag>, Box<dyn FnMut() + Send>);
 
 /// A loop that runs only when it is told to.
 #[derive(Clone, Default)]
@@ -127,7 +128,7 @@ impl FakeLoop {
     pub fn run(&mut self) {
         // A handler may wait for a thread that is adding one.
         let mut watches = std::mem::take(&mut *self.0.lock());
-        let raised = Signal::raised_among(watches.iter().map(|(signal, _)| &**signal));
+        let raised = EventFlag::raised_among(watches.iter().map(|(signal, _)| &**signal));
         watches
             .iter_mut()
             .enumerate()
@@ -138,7 +139,7 @@ impl FakeLoop {
 }
 
 impl EventLoop for FakeLoop {
-    fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result {
+    fn watch(&mut self, signal: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) -> Result {
         self.0.lock().push((signal, handler));
         Ok(())
     }

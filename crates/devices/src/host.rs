@@ -1,36 +1,14 @@
 //! What devices need from the machine around them.
 
-use std::io;
 use std::sync::Arc;
 
-use tandem_link::{SharedMemory, Signal};
+use tandem_link::SharedMemory;
+use tandem_os::{EventFlag, OsError};
 
 use crate::bus::Space;
 
-/// The host refused something that a device cannot go on without.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot {action}: {source}")]
-pub struct HostError {
-    /// What was tried, as a verb phrase.
-    pub action: &'static str,
-    /// What the host said.
-    pub source: io::Error,
-}
-
 /// Fails only through the host's fault, never through the guest's.
-pub type Result<T = ()> = std::result::Result<T, HostError>;
-
-/// Names the step that a system call was part of.
-pub trait Doing<T> {
-    /// `action` completes "cannot …".
-    fn doing(self, action: &'static str) -> Result<T>;
-}
-
-impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
-    fn doing(self, action: &'static str) -> Result<T> {
-        self.map_err(|source| HostError { action, source: source.into() })
-    }
-}
+pub type Result<T = ()> = std::result::Result<T, OsError>;
 
 /// A message-signalled interrupt, as the guest programmed it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,9 +35,9 @@ pub trait Interrupts {
     fn set_route(&self, route: Route, msi: Msi) -> Result;
     /// From now on, raising `signal` fires `route` and lowers it. A signal that is already
     /// raised fires once and stays raised.
-    fn attach(&self, route: Route, signal: &Signal) -> Result;
+    fn attach(&self, route: Route, signal: &EventFlag) -> Result;
     /// Undoes [`Self::attach`], after delivering what was on its way.
-    fn detach(&self, route: Route, signal: &Signal) -> Result;
+    fn detach(&self, route: Route, signal: &EventFlag) -> Result;
 }
 
 /// A guest write that raises a signal with no help from the VMM.
@@ -76,9 +54,9 @@ pub struct Trap {
 /// Binds guest writes to eventfds.
 pub trait Traps {
     /// Writes that `trap` does not match still reach the device.
-    fn bind(&self, trap: Trap, signal: &Signal) -> Result;
+    fn bind(&self, trap: Trap, signal: &EventFlag) -> Result;
     /// Undoes [`Self::bind`].
-    fn unbind(&self, trap: Trap, signal: &Signal) -> Result;
+    fn unbind(&self, trap: Trap, signal: &EventFlag) -> Result;
 }
 
 /// Puts host memory into the guest's address space, and takes it away.
@@ -131,7 +109,7 @@ impl<T: Interrupts + Traps + Mapper + Power + Send + Sync> Host for T {}
 /// Watches descriptors.
 pub trait EventLoop {
     /// Calls `handler` while `signal` is raised. A handler never blocks.
-    fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result;
+    fn watch(&mut self, signal: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) -> Result;
     /// A handle on the same loop, for other threads and for later.
     fn remote(&self) -> Box<dyn EventLoop + Send>;
 }

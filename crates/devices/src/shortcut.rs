@@ -3,13 +3,13 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Arc;
 
-use tandem_link::Signal;
+use tandem_os::EventFlag;
 
 use crate::host::{Host, Msi, Result, Route, Trap};
 
 /// A signal that interrupts the guest directly while it is live, and is held otherwise.
 pub(crate) struct Irqfd {
-    signal: Arc<Signal>,
+    signal: Arc<EventFlag>,
     route: Route,
     /// The route outlives a detach: masking by removing it would lose signals.
     routed_to: Option<Msi>,
@@ -17,7 +17,7 @@ pub(crate) struct Irqfd {
 }
 
 impl Irqfd {
-    pub(crate) fn new(host: &dyn Host, signal: Arc<Signal>) -> Self {
+    pub(crate) fn new(host: &dyn Host, signal: Arc<EventFlag>) -> Self {
         Self { signal, route: host.new_route(), routed_to: None, attached: false }
     }
 
@@ -45,12 +45,12 @@ impl Irqfd {
 #[derive(Default)]
 pub(crate) struct Ioeventfds(Bindings);
 
-pub(crate) type Bindings = BTreeMap<Trap, Arc<Signal>>;
+pub(crate) type Bindings = BTreeMap<Trap, Arc<EventFlag>>;
 
 impl Ioeventfds {
     /// Binds and unbinds until exactly `wanted` is bound. In between, writes reach the device.
     pub(crate) fn update(&mut self, host: &dyn Host, wanted: Bindings) -> Result {
-        let is_stale = |trap: &Trap, bound: &mut Arc<Signal>| {
+        let is_stale = |trap: &Trap, bound: &mut Arc<EventFlag>| {
             !wanted.get(trap).is_some_and(|it| Arc::ptr_eq(it, bound))
         };
         for (trap, signal) in self.0.extract_if(.., is_stale) {

@@ -2,10 +2,10 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tandem_os::EventFlag;
 
-use crate::error::Doing;
 use crate::memory::{DEFAULT_SHM_SIZE, Words};
-use crate::{EVENTS, Error, Event, Refusal, SharedMemory, Signal, check_shm_size};
+use crate::{EVENTS, Error, Event, Refusal, SharedMemory, check_shm_size};
 
 /// Which of the two ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,16 +50,18 @@ pub struct Request {
 }
 
 /// One direction's eventfds, by [`Event::index`].
-pub(crate) type Signals = [Arc<Signal>; EVENTS];
+pub(crate) type Signals = [Arc<EventFlag>; EVENTS];
 
 /// Fills one direction from `next`.
-pub(crate) fn signals(mut next: impl FnMut() -> Result<Signal, Error>) -> Result<Signals, Error> {
+pub(crate) fn signals(
+    mut next: impl FnMut() -> Result<EventFlag, Error>,
+) -> Result<Signals, Error> {
     let signals: Vec<_> = (0..EVENTS).map(|_| next().map(Arc::new)).collect::<Result<_, _>>()?;
     Ok(std::array::from_fn(|index| signals[index].clone()))
 }
 
 fn fresh_signals() -> Result<Signals, Error> {
-    signals(|| Signal::new().doing("create the link's eventfds"))
+    signals(|| Ok(EventFlag::new()?))
 }
 
 /// All that one end needs, seen from that end.
@@ -84,7 +86,7 @@ pub struct Peer {
 
 impl Peer {
     /// Reaches the peer, or waits for the next one.
-    pub fn signal(&self, event: Event) -> &Arc<Signal> {
+    pub fn signal(&self, event: Event) -> &Arc<EventFlag> {
         &self.outgoing[event.index()]
     }
 }
@@ -104,7 +106,7 @@ pub struct End {
     memory: Arc<SharedMemory>,
     words: Arc<Words>,
     incoming: Signals,
-    met: Signal,
+    met: EventFlag,
     watched: Mutex<Watched>,
 }
 
@@ -128,7 +130,7 @@ impl End {
     }
 
     fn new(Seat { side, memory, words, incoming, outgoing }: Seat) -> Result<Arc<Self>, Error> {
-        let met = Signal::new().doing("create an eventfd")?;
+        let met = EventFlag::new()?;
         let peer = Peer { attached: false, attachments: 0, outgoing };
         let watched = Mutex::new(Watched { peer, observer: None, failure: None });
         Ok(Arc::new(Self { side, memory, words, incoming, met, watched }))
@@ -145,11 +147,11 @@ impl End {
     }
 
     /// What the peer raises for `event`. It stays the same from one peer to the next.
-    pub fn incoming(&self, event: Event) -> &Arc<Signal> {
+    pub fn incoming(&self, event: Event) -> &Arc<EventFlag> {
         &self.incoming[event.index()]
     }
 
-    /// Stores this end's message word. Signal DATA afterwards.
+    /// Stores this end's message word. EventFlag DATA afterwards.
     pub fn store_word(&self, channel: usize, word: u32) {
         self.words.store(self.side, channel, word);
     }
@@ -171,7 +173,7 @@ impl End {
     }
 
     /// Raised for good once a first peer has attached.
-    pub fn met(&self) -> &Signal {
+    pub fn met(&self) -> &EventFlag {
         &self.met
     }
 

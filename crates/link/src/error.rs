@@ -1,4 +1,4 @@
-use std::io;
+use tandem_os::OsError;
 
 use crate::ivshmem::{MAX_PEERS, MAX_VECTORS};
 use crate::memory::{MAX_SHM_SIZE, MIN_SHM_SIZE};
@@ -8,8 +8,8 @@ use crate::{Side, Size};
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)] // The messages say it.
 pub enum Error {
-    #[error("cannot {action}: {source}")]
-    Io { action: &'static str, source: io::Error },
+    #[error(transparent)]
+    Os(#[from] OsError),
     #[error("refused: {0}")]
     Refused(#[from] Refusal),
     #[error(
@@ -61,15 +61,4 @@ pub enum Refusal {
     SideTaken(Side),
     #[error("the link has {} of shared memory, but this end asks for {}", Size(*.link), Size(*.asked))]
     SizeDiffers { link: u64, asked: u64 },
-}
-
-/// Names the step that a system call was part of.
-pub(crate) trait Doing<T> {
-    fn doing(self, action: &'static str) -> Result<T, Error>;
-}
-
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, action: &'static str) -> Result<T, Error> {
-        self.map_err(|source| Error::Io { action, source: source.into() })
-    }
 }

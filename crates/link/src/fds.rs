@@ -10,9 +10,9 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
+use tandem_os::{Context, EventFlag};
 
 use crate::Error;
-use crate::error::Doing;
 
 /// The most that Linux passes in one message.
 const MOST: usize = 253;
@@ -48,7 +48,7 @@ pub(crate) fn receive(
         match rustix::net::recvmsg(stream, &mut [IoSliceMut::new(bytes)], &mut control, flags) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             Err(Errno::CONNRESET) => return Ok(Some(0)),
-            result => result.doing(action)?,
+            result => result.context(action)?,
         };
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(passed) = message {
@@ -60,7 +60,12 @@ pub(crate) fn receive(
     }
     if received.flags.contains(ReturnFlags::CTRUNC) {
         // There was room in the buffer, so there was none in the descriptor table.
-        return Err(Errno::MFILE).doing(action);
+        Err(Errno::MFILE).context(action)?;
     }
     Ok(Some(received.bytes))
+}
+
+/// Takes over a descriptor that another process sent as an eventfd.
+pub(crate) fn adopt_eventfd(fd: OwnedFd) -> Result<EventFlag, Error> {
+    EventFlag::adopt(fd).ok_or(Error::Protocol("a descriptor is not an eventfd"))
 }

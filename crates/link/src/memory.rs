@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::fs::{MemfdFlags, SealFlags};
+use tandem_os::Context;
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
-use crate::error::Doing;
 use crate::{CHANNELS, Error, Side};
 
 pub(crate) const MIN_SHM_SIZE: u64 = 4 << 10;
@@ -27,9 +27,9 @@ pub fn check_shm_size(size: u64) -> Result<(), Error> {
 pub(crate) fn sealed_memfd(name: &str, size: u64) -> Result<OwnedFd, Error> {
     let action = "create the shared memory";
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let fd = rustix::fs::memfd_create(name, flags).doing(action)?;
-    rustix::fs::ftruncate(&fd, size).doing(action)?;
-    rustix::fs::fcntl_add_seals(&fd, SEALS).doing(action)?;
+    let fd = rustix::fs::memfd_create(name, flags).context(action)?;
+    rustix::fs::ftruncate(&fd, size).context(action)?;
+    rustix::fs::fcntl_add_seals(&fd, SEALS).context(action)?;
     Ok(fd)
 }
 
@@ -56,11 +56,11 @@ impl SharedMemory {
     pub fn foreign(fd: OwnedFd) -> Result<Self, Error> {
         let file = Arc::new(File::from(fd));
         let action = "map the shared memory";
-        let size = file.metadata().doing(action)?.len();
+        let size = file.metadata().context(action)?.len();
         check_shm_size(size)?;
         let length = usize::try_from(size).map_err(|_| Error::BadSize(size))?;
         let mapping = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), length);
-        Ok(Self { file, mapping: mapping.map_err(io::Error::other).doing(action)? })
+        Ok(Self { file, mapping: mapping.map_err(io::Error::other).context(action)? })
     }
 
     /// Maps a descriptor from another process, if it is a sealed memfd of `size` bytes.

@@ -4,14 +4,14 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 
-use tandem_link::{Patience, PrivateListener, Request};
+use tandem_link::{JoinDeadline, PrivateListener, Request};
 
 #[test]
 fn the_last_end_removes_the_path_while_a_child_still_holds_the_socket() {
     let folder = tempfile::tempdir().unwrap();
     let [path, private] = ["link", "private"].map(|name| folder.path().join(name));
     let join =
-        |()| tandem_link::join(&path, Request::default(), Patience::new(None, None)).unwrap();
+        |()| tandem_link::join(&path, Request::default(), JoinDeadline::new(None, None)).unwrap();
     let holders = ([(); 2].map(join), PrivateListener::bind(&private).unwrap());
     let (mut parent, mut child) = UnixStream::pair().unwrap();
     let mut command = std::process::Command::new("true");

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tandem_link::ivshmem::{Client, Connection};
-use tandem_link::{Error, Patience, Signal};
+use tandem_link::{Error, JoinDeadline};
+use tandem_os::EventFlag;
 
 struct Server(UnixStream);
 
@@ -42,8 +43,8 @@ impl Server {
         self.say(-1, Some(memory.as_fd()));
     }
 
-    fn peer(&self, id: i64, vectors: usize) -> Vec<Signal> {
-        let signals: Vec<_> = (0..vectors).map(|_| Signal::new().unwrap()).collect();
+    fn peer(&self, id: i64, vectors: usize) -> Vec<EventFlag> {
+        let signals: Vec<_> = (0..vectors).map(|_| EventFlag::new().unwrap()).collect();
         signals.iter().for_each(|signal| self.say(id, Some(signal.as_fd())));
         signals
     }
@@ -54,14 +55,14 @@ fn join<T>(serve: impl FnOnce(&Server) -> T) -> (Result<Connection, Error>, Serv
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("socket");
     std::thread::scope(|scope| {
-        let client = scope.spawn(|| Client::join(&path, 2, Patience::new(None, None)));
+        let client = scope.spawn(|| Client::join(&path, 2, JoinDeadline::new(None, None)));
         let server = Server(UnixListener::bind(&path).unwrap().accept().unwrap().0);
         let served = serve(&server);
         (client.join().unwrap(), server, served)
     })
 }
 
-fn reaches(client: &Client, peer: u16, signals: &[Signal], vector: usize) -> bool {
+fn reaches(client: &Client, peer: u16, signals: &[EventFlag], vector: usize) -> bool {
     client.doorbell(peer, vector).inspect(|doorbell| doorbell.raise()).is_some()
         && signals[vector].take()
 }

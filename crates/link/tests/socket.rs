@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use tandem_link::{Error, Event, LocalLink, Membership, Patience, Refusal, Request, Side};
+use tandem_link::{Error, Event, JoinDeadline, LocalLink, Membership, Refusal, Request, Side};
 
 const GREETING: &[u8; 16] = b"TANDEMBX\x01\0\0\0\0\0\0\0";
 const WELCOME_4K: &[u8; 16] = b"\0\x10\0\0\0\0\0\0\x01\0\0\0\0\0\0\0";
@@ -23,7 +23,7 @@ fn place() -> (tempfile::TempDir, PathBuf) {
 }
 
 fn join(path: &Path) -> Result<Membership, Error> {
-    tandem_link::join(path, Request::default(), Patience::new(None, None))
+    tandem_link::join(path, Request::default(), JoinDeadline::new(None, None))
 }
 
 fn refusal(path: &Path) -> String {
@@ -188,7 +188,7 @@ fn an_impostor_is_refused_by_name() {
 fn end_of_file_restarts_the_join_and_silence_ends_it() {
     let (_folder, path) = place();
     let listener = UnixListener::bind(&path).unwrap();
-    let soon = Patience::new(Some(Instant::now() + Duration::from_millis(100)), None);
+    let soon = JoinDeadline::new(Some(Instant::now() + Duration::from_millis(100)), None);
     assert!(matches!(tandem_link::join(&path, Request::default(), soon), Err(Error::Silent(_))));
     drop(listener.accept());
 

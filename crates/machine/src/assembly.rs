@@ -6,14 +6,15 @@ use std::time::Instant;
 
 use kvm_ioctls::VcpuFd;
 use tandem_devices::bus::Bus;
-use tandem_devices::host::{Doing, EventLoop as _};
+use tandem_devices::host::EventLoop as _;
 use tandem_devices::ivshmem::Ivshmem;
 use tandem_devices::mailbox::Mailbox;
 use tandem_devices::pci::Function;
 use tandem_devices::stream::Stream;
 use tandem_devices::virtio::{Backend, VirtioBalloon, VirtioConsole, VirtioPci, VirtioShare};
 use tandem_link::ivshmem::Connection;
-use tandem_link::{Membership, SharedMemory, Signal, Size};
+use tandem_link::{Membership, SharedMemory, Size};
+use tandem_os::{Context, EventFlag};
 use tandem_sandbox::Sandbox;
 use vm_memory::GuestMemoryMmap;
 
@@ -35,7 +36,7 @@ pub struct AgentPorts {
     /// A virtio console's port, and COM2.
     pub streams: [Arc<Stream>; 2],
     /// Raised when either has news.
-    pub news: Arc<Signal>,
+    pub news: Arc<EventFlag>,
 }
 
 /// What the host keeps of a machine, also after its end.
@@ -51,7 +52,7 @@ pub(crate) struct Parts {
     pub(crate) vcpus: Vec<VcpuFd>,
     pub(crate) watched: Watched,
     /// Each ends the run, and the wait for peers.
-    pub(crate) stops: Vec<Arc<Signal>>,
+    pub(crate) stops: Vec<Arc<EventFlag>>,
     pub(crate) bus: Arc<Bus>,
     pub(crate) event_loop: EventLoop,
     pub(crate) vm: Arc<Vm>,
@@ -131,7 +132,7 @@ impl Fittings {
         let mut serial = vec![Stream::new(config.lossless_console, None)];
         let (mut backends, mut agent, mut balloon) = (Vec::<Arc<dyn Backend>>::new(), None, None);
         if config.has_agent(guest.is_linux) {
-            let news = Arc::new(Signal::new().doing("create an eventfd")?);
+            let news = Arc::new(EventFlag::new()?);
             let [port, com2] = [(); 2].map(|()| Stream::new(true, Some(news.clone())));
             backends.push(VirtioConsole::new(guest.ram.clone(), port.clone(), AGENT_PORT)?);
             serial.push(com2.clone());
@@ -160,7 +161,7 @@ fn watch_for_endings(
     deadline: Option<Instant>,
     run: &Arc<Run>,
     event_loop: &mut EventLoop,
-) -> Result<Vec<Arc<Signal>>, Error> {
+) -> Result<Vec<Arc<EventFlag>>, Error> {
     let end_with = |ending: Ending| {
         let run = run.clone();
         Box::new(move || run.end(ending.clone()))
@@ -171,8 +172,8 @@ fn watch_for_endings(
     let mut stops = Vec::from_iter(config.stop.clone());
     if let Some(sandbox) = Sandbox::current() {
         // The machine names the call when it is taken down.
-        let alarm = sandbox.as_fd().try_clone_to_owned().doing("copy an eventfd")?;
-        stops.push(Arc::new(Signal::adopt(alarm).map_err(|error| Error::Failed(error.into()))?));
+        let alarm = sandbox.as_fd().try_clone_to_owned().context("copy an eventfd")?;
+        stops.push(Arc::new(EventFlag::adopt(alarm).expect("an eventfd")));
     }
     stops.iter().try_for_each(|stop| event_loop.watch(stop.clone(), end_with(Ending::Stopped)))?;
     Ok(stops)

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use tandem_devices::mailbox::Mode;
 use tandem_link::ivshmem::{self, Client, Connection};
-use tandem_link::{LocalLink, Membership, Patience, Request, Signal, Size};
+use tandem_link::{JoinDeadline, LocalLink, Membership, Request, Size};
+use tandem_os::EventFlag;
 use tandem_sandbox::{Access, Grant};
 
 use crate::memory::FaultClock;
@@ -40,7 +41,7 @@ pub struct Config {
     /// Counted from the start of the set-up.
     pub timeout: Option<Duration>,
     /// Ends the run when raised.
-    pub stop: Option<Arc<Signal>>,
+    pub stop: Option<Arc<EventFlag>>,
     /// Make the guest wait for the console's reader.
     pub lossless_console: bool,
     /// Give a Linux guest the ports for its agent, and tell it to start one.
@@ -193,11 +194,11 @@ impl LinkConfig {
     pub fn join(
         &self,
         deadline: Option<Instant>,
-        stop: Option<&Signal>,
+        stop: Option<&EventFlag>,
     ) -> Result<Membership, Error> {
         let joined = match &self.meeting {
             Meeting::Socket(path) => {
-                tandem_link::join(path, self.request, Patience::new(deadline, stop))
+                tandem_link::join(path, self.request, JoinDeadline::new(deadline, stop))
             }
             Meeting::Local(link) => link.join(self.request),
         };
@@ -221,10 +222,10 @@ impl IvshmemConfig {
     pub fn join(
         &self,
         deadline: Option<Instant>,
-        stop: Option<&Signal>,
+        stop: Option<&EventFlag>,
     ) -> Result<Connection, Error> {
-        Client::join(&self.socket, self.vectors, Patience::new(deadline, stop)).map_err(|source| {
-            Error::of_join(format!("ivshmem {}", self.socket.display()), source, deadline)
-        })
+        Client::join(&self.socket, self.vectors, JoinDeadline::new(deadline, stop)).map_err(
+            |source| Error::of_join(format!("ivshmem {}", self.socket.display()), source, deadline),
+        )
     }
 }

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use tandem_devices::host::HostError;
+use tandem_os::OsError;
 
 /// Why a machine did not start, or could not go on.
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +32,7 @@ pub enum Error {
     },
     /// The host refused a resource.
     #[error(transparent)]
-    Host(#[from] HostError),
+    Host(#[from] OsError),
     /// A device or a thread failed during the run.
     #[error(transparent)]
     Failed(Box<dyn std::error::Error + Send + Sync>),

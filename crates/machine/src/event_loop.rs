@@ -9,8 +9,8 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use parking_lot::Mutex;
-use tandem_devices::host::{self, Doing, Result};
-use tandem_link::Signal;
+use tandem_devices::host::{self, Result};
+use tandem_os::{Context, EventFlag};
 use tandem_queue::{Pace, Policy};
 
 use crate::run::Run;
@@ -33,7 +33,7 @@ impl Registrar {
     fn add(&self, source: Box<dyn AsFd + Send>, handler: Box<dyn FnMut() + Send>) -> Result {
         let (to_loop, index) = &mut *self.next.lock();
         let event = EpollEvent::new(EpollFlags::EPOLLIN, *index);
-        self.epoll.add(source.as_fd(), event).doing("watch a descriptor")?;
+        self.epoll.add(source.as_fd(), event).context("watch a descriptor")?;
         *index += 1;
         // A loop that is gone has no use for it.
         let _ = to_loop.send(Watch { _source: source, handler });
@@ -51,7 +51,7 @@ pub(crate) struct EventLoop {
 
 impl EventLoop {
     pub(crate) fn new(run: Arc<Run>, may_poll: bool) -> Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).doing("create the event loop")?;
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).context("create the event loop")?;
         let (to_loop, added) = mpsc::channel();
         let registrar =
             Registrar { epoll: Arc::new(epoll), next: Arc::new(Mutex::new((to_loop, 0))) };
@@ -62,10 +62,10 @@ impl EventLoop {
     pub(crate) fn at(&mut self, deadline: Instant, handler: Box<dyn FnMut() + Send>) -> Result {
         let action = "set a timer";
         let timer =
-            TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC).doing(action)?;
+            TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC).context(action)?;
         // Zero would turn the timer off.
         let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
-        timer.set(Expiration::OneShot(left.into()), TimerSetTimeFlags::empty()).doing(action)?;
+        timer.set(Expiration::OneShot(left.into()), TimerSetTimeFlags::empty()).context(action)?;
         self.registrar.add(Box::new(timer), handler)
     }
 
@@ -78,7 +78,7 @@ impl EventLoop {
         loop {
             let count = match registrar.epoll.wait(&mut events, timeout) {
                 Err(Errno::EINTR) => 0,
-                count => count.doing("wait for events")?,
+                count => count.context("wait for events")?,
             };
             for index in events[..count].iter().filter_map(|it| usize::try_from(it.data()).ok()) {
                 // A watch is sent just after its descriptor is added.
@@ -105,7 +105,7 @@ impl EventLoop {
 }
 
 impl host::EventLoop for EventLoop {
-    fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result {
+    fn watch(&mut self, signal: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) -> Result {
         self.registrar.watch(signal, handler)
     }
 
@@ -115,7 +115,7 @@ impl host::EventLoop for EventLoop {
 }
 
 impl host::EventLoop for Registrar {
-    fn watch(&mut self, signal: Arc<Signal>, handler: Box<dyn FnMut() + Send>) -> Result {
+    fn watch(&mut self, signal: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) -> Result {
         self.add(Box::new(signal), handler)
     }
 

@@ -6,10 +6,9 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
-use tandem_devices::host::Doing;
 use tandem_devices::mailbox::Mailbox;
 use tandem_devices::stream::Stream;
-use tandem_link::Signal;
+use tandem_os::{Context, EventFlag};
 use tandem_sandbox::{Role, Sandbox};
 
 use crate::assembly::{AgentPorts, Handles, Parts, Watched, assemble};
@@ -60,7 +59,7 @@ impl Machine {
             run.guard(|| owner.run(&mut parts, deadline).unwrap_or_else(|e| run.end(e)));
             owner.take_down(parts);
         });
-        let thread = Some(thread.doing("start the event loop's thread")?);
+        let thread = Some(thread.context("start the event loop's thread")?);
         Ok(Self { shared, is_paused: Mutex::new(false), thread })
     }
 
@@ -158,8 +157,8 @@ impl Shared {
     fn run(&self, parts: &mut Parts, deadline: Option<Instant>) -> Result<(), Error> {
         let Handles { run, tuning, .. } = &self.handles;
         pin_this_thread(&tuning.event_loop_cpus)?;
-        let has_peer = |met: &Signal| {
-            Signal::wait_for_any(
+        let has_peer = |met: &EventFlag| {
+            EventFlag::wait_for_any(
                 [met, &run.over].into_iter().chain(parts.stops.iter().map(AsRef::as_ref)),
                 deadline,
             ) == 1
@@ -180,7 +179,7 @@ impl Shared {
             }
         }
         let reader = parts.watched.faults.as_ref().map(FaultClock::start).transpose();
-        let _reader = reader.doing("start a thread")?;
+        let _reader = reader?;
         parts.event_loop.serve().unwrap_or_else(|error| run.end(error));
         Ok(())
     }

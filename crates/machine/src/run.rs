@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use tandem_devices::host::{Doing, HostError, Shutdown};
-use tandem_link::Signal;
+use tandem_devices::host::Shutdown;
+use tandem_os::{EventFlag, OsError};
 
 use crate::Error;
 
@@ -36,8 +36,8 @@ impl From<Error> for Ending {
     }
 }
 
-impl From<HostError> for Ending {
-    fn from(error: HostError) -> Self {
+impl From<OsError> for Ending {
+    fn from(error: OsError) -> Self {
         Error::from(error).into()
     }
 }
@@ -79,16 +79,16 @@ pub(crate) struct Run {
     /// The same as `ending.is_some()`, for the hot path.
     is_over: AtomicBool,
     /// And for `poll`.
-    pub(crate) over: Arc<Signal>,
+    pub(crate) over: Arc<EventFlag>,
     pub(crate) counters: Counters,
 }
 
 impl Run {
-    pub(crate) fn new() -> Result<Self, HostError> {
+    pub(crate) fn new() -> Result<Self, OsError> {
         Ok(Self {
             ending: Mutex::new(None),
             is_over: AtomicBool::new(false),
-            over: Arc::new(Signal::new().doing("create an eventfd")?),
+            over: Arc::new(EventFlag::new()?),
             counters: Counters::default(),
         })
     }

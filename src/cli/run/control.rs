@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tandem::{Event, State, Vm};
-use tandem_link::{PrivateListener, Role, Worker};
+use tandem_link::PrivateListener;
+use tandem_os::{Role, Worker};
 
 use crate::request::{self, EventKind, Request};
 use crate::status::{CommandResult, Verdict};

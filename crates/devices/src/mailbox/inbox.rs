@@ -4,10 +4,11 @@
 
 use std::sync::Arc;
 
-use tandem_link::{CHANNELS, EVENTS, End, Event, Signal};
+use tandem_link::{CHANNELS, EVENTS, End, Event};
+use tandem_os::EventFlag;
 
 use super::{Mode, Step, Tracer, VectorState};
-use crate::host::{Doing, Host, Msi, Result};
+use crate::host::{Host, Msi, Result};
 use crate::pci::vectors::{ALL, Fate, Vectors, Way, Witness};
 
 pub(super) const LINK_CHANGE: u64 = 1 << EVENTS;
@@ -31,7 +32,7 @@ pub(super) fn by_channel(kind: fn(usize) -> Event, events: u64) -> u32 {
 
 pub(super) struct Inbox {
     pub(super) vectors: Vectors,
-    link_change: Arc<Signal>,
+    link_change: Arc<EventFlag>,
     /// The IEN register.
     enable: u32,
     /// With one vector for all, an event stays in the status after its interrupt. This is all that
@@ -50,7 +51,7 @@ impl Inbox {
         let way = if shares_vector || tracer.is_some() { Way::Relayed } else { Way::Direct };
         let mut vectors = Vectors::new(host, mode.vectors(), way);
         vectors.witness = tracer.map(witness);
-        let link_change = Arc::new(Signal::new().doing("create an eventfd")?);
+        let link_change = Arc::new(EventFlag::new()?);
         let mut inbox = Self { vectors, link_change, enable: 0, shares_vector };
         inbox.set_enable(if shares_vector { 0 } else { ENABLE_CHANNELS })?;
         for signal in Event::all().map(|event| end.incoming(event)).chain([&inbox.link_change]) {

@@ -12,7 +12,8 @@ mod trace;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_link::{CHANNELS, End, Event, Peer, Signal};
+use tandem_link::{CHANNELS, End, Event, Peer};
+use tandem_os::EventFlag;
 
 use crate::bus::aligned_word;
 use crate::host::{EventLoop, Host, Result, Shutdown, move_memory};
@@ -126,7 +127,7 @@ impl Mailbox {
     }
 
     /// The register's value, and the signal that reading it sends.
-    fn read_register(&self, register: Register) -> (u32, Option<Arc<Signal>>) {
+    fn read_register(&self, register: Register) -> (u32, Option<Arc<EventFlag>>) {
         let State { inbox, outbox } = &mut *self.state.lock();
         let value = match register {
             Register::Config => self.config_register(),

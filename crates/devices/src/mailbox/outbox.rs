@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tandem_link::{CHANNELS, End, Event, Peer, Signal};
+use tandem_link::{CHANNELS, End, Event, Peer};
+use tandem_os::EventFlag;
 
 use super::layout::{self, DOORBELL_BAR, PLAIN_WORD, PORT_DOORBELL_BAR, REGISTER_BAR};
 use super::{Mode, Step, Tracer};
@@ -49,7 +50,7 @@ impl Outbox {
     }
 
     /// The signal for `event`. Raise it after letting go of the device's lock.
-    pub(super) fn send(&mut self, event: Event) -> Arc<Signal> {
+    pub(super) fn send(&mut self, event: Event) -> Arc<EventFlag> {
         self.sent += 1;
         self.tracer.iter().for_each(|tracer| tracer(Step::Signal(event)));
         self.peer.signal(event).clone()

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tandem_link::Signal;
+use tandem_os::EventFlag;
 
 use super::{Gate, MsixTable};
 use crate::host::{Host, Msi, Result};
@@ -33,7 +33,7 @@ pub(crate) enum Fate {
 pub(crate) type Witness = Box<dyn Fn(Fate, usize) + Send>;
 
 struct Source {
-    signal: Arc<Signal>,
+    signal: Arc<EventFlag>,
     irqfd: Option<Irqfd>,
     /// How often this process has taken the signal.
     taken: u64,
@@ -61,7 +61,7 @@ impl Vectors {
     }
 
     /// Adds the next source, of at most 64.
-    pub(crate) fn connect(&mut self, signal: Arc<Signal>) -> Result {
+    pub(crate) fn connect(&mut self, signal: Arc<EventFlag>) -> Result {
         let irqfd = (self.way == Way::Direct).then(|| Irqfd::new(&*self.host, signal.clone()));
         self.sources.push(Source { signal, irqfd, taken: 0 });
         self.rewire()
@@ -191,7 +191,8 @@ impl Vectors {
         if sources == 0 {
             return 0;
         }
-        let raised = Signal::raised_among(self.each(sources).map(|it| &*self.sources[it].signal));
+        let raised =
+            EventFlag::raised_among(self.each(sources).map(|it| &*self.sources[it].signal));
         self.each(sources).enumerate().map(|(nth, source)| (raised >> nth & 1) << source).sum()
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use tandem_link::Signal;
+use tandem_os::EventFlag;
 
 use transcript::Transcript;
 
@@ -43,7 +43,7 @@ struct State {
 pub struct Stream {
     lossless: bool,
     /// Raised at each output and at the close: a way to wait on several streams.
-    news: Option<Arc<Signal>>,
+    news: Option<Arc<EventFlag>>,
     device: OnceLock<Weak<dyn Pump>>,
     state: Mutex<State>,
     has_output: Condvar,
@@ -54,7 +54,7 @@ pub struct Stream {
 /// The host's side.
 impl Stream {
     /// A `lossless` stream makes the guest wait for the reader; another drops old output.
-    pub fn new(lossless: bool, news: Option<Arc<Signal>>) -> Arc<Self> {
+    pub fn new(lossless: bool, news: Option<Arc<EventFlag>>) -> Arc<Self> {
         Arc::new(Self { lossless, news, ..Self::default() })
     }
 

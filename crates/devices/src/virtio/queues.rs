@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_link::Signal;
+use tandem_os::EventFlag;
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use crate::host::{Doing, Result};
+use crate::host::Result;
 
 /// Also the most that a backend does at one notification: a hostile ring can refill itself.
 pub(super) const QUEUE_SIZE: u16 = 128;
@@ -40,14 +40,13 @@ pub(super) struct Request {
 pub struct Queues {
     ram: GuestMemoryMmap,
     /// By MSI-X vector: one for each queue, and one for configuration changes.
-    pub(super) interrupts: Vec<Arc<Signal>>,
+    pub(super) interrupts: Vec<Arc<EventFlag>>,
     pub(super) state: Mutex<State>,
 }
 
 impl Queues {
     pub(super) fn new(ram: GuestMemoryMmap, count: usize) -> Result<Self> {
-        let interrupts =
-            (0..=count).map(|_| Signal::new().map(Arc::new).doing("create an eventfd"));
+        let interrupts = (0..=count).map(|_| EventFlag::new().map(Arc::new));
         let queue = || (Queue::new(QUEUE_SIZE).expect("the size is a power of two"), NO_VECTOR);
         let state = State { status: 0, queues: (0..count).map(|_| queue()).collect(), resets: 0 };
         Ok(Self { ram, interrupts: interrupts.collect::<Result<_>>()?, state: Mutex::new(state) })

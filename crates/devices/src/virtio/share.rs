@@ -3,18 +3,18 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use tandem_link::{Role, Signal, Worker};
+use tandem_os::{Context, EventFlag, Role, Worker};
 use vm_memory::GuestMemoryMmap;
 
 use super::share_guard::GuardedServer;
 use super::{Backend, Identity, Queues};
-use crate::host::{Doing, Result};
+use crate::host::Result;
 
 const HAS_MOUNT_TAG: u32 = 1;
 
 struct Shared {
     queues: Queues,
-    has_work: Signal,
+    has_work: EventFlag,
 }
 
 /// The device. A thread of its own serves it, since a file system can block.
@@ -32,8 +32,8 @@ impl VirtioShare {
         read_only: bool,
         tag: Vec<u8>,
     ) -> Result<Arc<Self>> {
-        let mut server = GuardedServer::new(folder, read_only).doing("start a 9p server")?;
-        let has_work = Signal::new().doing("create an eventfd")?;
+        let mut server = GuardedServer::new(folder, read_only).context("start a 9p server")?;
+        let has_work = EventFlag::new()?;
         let shared = Arc::new(Shared { queues: Queues::new(ram, 1)?, has_work });
         let served = shared.clone();
         let worker = Worker::spawn("tandem-9p", Role::Share, move |stop| {
@@ -43,12 +43,12 @@ impl VirtioShare {
                     let reply = server.answer(&request.bytes);
                     queues.complete(request, &reply);
                 } else {
-                    Signal::wait_for_any([has_work, stop], None);
+                    EventFlag::wait_for_any([has_work, stop], None);
                     has_work.take();
                 }
             }
         });
-        Ok(Arc::new(Self { shared, tag, _worker: worker.doing("start a 9p server")? }))
+        Ok(Arc::new(Self { shared, tag, _worker: worker? }))
     }
 }
 

@@ -11,13 +11,12 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
+use tandem_os::{Context, EventFlag, Role, Worker, poll_until};
 
 use super::outbox::Outbox;
 use super::{OUT_OF_DESCRIPTORS, TOO_MANY_PEERS, check_vectors};
-use crate::error::Doing;
 use crate::memory::sealed_memfd;
-use crate::signal::poll_until;
-use crate::{Error, PrivateListener, Role, Signal, Worker, check_shm_size, fds};
+use crate::{Error, PrivateListener, check_shm_size, fds};
 
 /// The most clients at one time.
 pub const MAX_PEERS: u16 = 256;
@@ -62,14 +61,14 @@ impl Broker {
             memory,
             options,
             members: Vec::new(),
-            spare: Signal::new().ok(),
+            spare: EventFlag::new().ok(),
             is_refusing: false,
             retry_at: None,
         };
         let count = peers.clone();
         let worker =
             Worker::spawn("tandem-broker", Role::Socket, move |stop| server.run(stop, &count));
-        Ok(Self { peers, _worker: worker.doing("start the broker's thread")? })
+        Ok(Self { peers, _worker: worker? })
     }
 
     /// The clients that are connected now.
@@ -82,9 +81,12 @@ impl Broker {
 fn open_memory(path: &Path, asked: Option<u64>) -> Result<File, Error> {
     let action = "open the memory file";
     let mut options = OpenOptions::new();
-    let file = options.read(true).write(true).create(true).mode(0o600).open(path).doing(action)?;
-    match (file.metadata().doing(action)?.len(), asked) {
-        (0, _) => file.set_len(asked.unwrap_or(DEFAULT_SHM_SIZE)).doing("size the memory file")?,
+    let file =
+        options.read(true).write(true).create(true).mode(0o600).open(path).context(action)?;
+    match (file.metadata().context(action)?.len(), asked) {
+        (0, _) => {
+            file.set_len(asked.unwrap_or(DEFAULT_SHM_SIZE)).context("size the memory file")?
+        }
         (file, Some(asked)) if asked != file => return Err(Error::FileSizeDiffers { file, asked }),
         (size, _) => check_shm_size(size)?,
     }
@@ -94,7 +96,7 @@ fn open_memory(path: &Path, asked: Option<u64>) -> Result<File, Error> {
 struct Member {
     id: u16,
     stream: UnixStream,
-    vectors: Arc<[Signal]>,
+    vectors: Arc<[EventFlag]>,
     outbox: Outbox,
     /// Its socket is full, so there is no point in sending before it says otherwise.
     is_stalled: bool,
@@ -107,13 +109,13 @@ struct Server {
     /// Oldest first: the others hear of a newcomer before it can ring them.
     members: Vec<Member>,
     /// Given up for a moment, so that a caller can be told that descriptors have run out.
-    spare: Option<Signal>,
+    spare: Option<EventFlag>,
     is_refusing: bool,
     retry_at: Option<Instant>,
 }
 
 impl Server {
-    fn run(mut self, stop: &Signal, count: &AtomicUsize) {
+    fn run(mut self, stop: &EventFlag, count: &AtomicUsize) {
         while !stop.is_raised() {
             let events = self.wait(stop);
             self.retry_at = None;
@@ -133,7 +135,7 @@ impl Server {
     }
 
     /// What each member's socket has to say.
-    fn wait(&self, stop: &Signal) -> Vec<PollFlags> {
+    fn wait(&self, stop: &EventFlag) -> Vec<PollFlags> {
         let interest = |it: &Member| {
             if it.is_stalled { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
         };
@@ -167,10 +169,10 @@ impl Server {
     fn admit(&mut self) {
         self.spare = None;
         let caller = self.listener.try_accept();
-        self.spare = Signal::new().ok();
+        self.spare = EventFlag::new().ok();
         let verdict = caller.transpose().map(|caller| caller.and_then(|stream| self.seat(stream)));
         if self.spare.is_none() {
-            self.spare = Signal::new().ok();
+            self.spare = EventFlag::new().ok();
             self.retry_at = Some(Instant::now() + RETRY);
         }
         match verdict {
@@ -189,8 +191,8 @@ impl Server {
         };
         let free = (0..MAX_PEERS).find(|&id| self.members.iter().all(|member| member.id != id));
         let id = free.ok_or_else(|| refuse(TOO_MANY_PEERS, Error::BrokerFull))?;
-        let vectors: Option<Arc<[Signal]>> =
-            (0..self.options.vectors).map(|_| Signal::new().ok()).collect();
+        let vectors: Option<Arc<[EventFlag]>> =
+            (0..self.options.vectors).map(|_| EventFlag::new().ok()).collect();
         let vectors =
             vectors.ok_or_else(|| refuse(OUT_OF_DESCRIPTORS, Error::BrokerOutOfDescriptors))?;
         limit_unread(&stream, vectors.len());

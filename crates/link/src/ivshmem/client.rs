@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use rustix::io::Errno;
+use tandem_os::{Context, EventFlag, Role, Worker, await_readable};
 
 use super::{MEMORY, OUT_OF_DESCRIPTORS, TOO_MANY_PEERS, VERSION, check_vectors};
-use crate::error::Doing;
-use crate::signal::await_readable;
 use crate::socket::{MAGIC, connect};
-use crate::{Error, Patience, Role, SharedMemory, Signal, Worker, fds};
+use crate::{Error, JoinDeadline, SharedMemory, fds};
 
 /// For a server that is just starting, and for one that gives no vectors.
 const GRACE: Duration = Duration::from_secs(2);
@@ -22,7 +21,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const BATCH: usize = 1024;
 
 /// Each peer's eventfds by vector, this one's own included.
-pub type Peers = BTreeMap<u16, Vec<Arc<Signal>>>;
+pub type Peers = BTreeMap<u16, Vec<Arc<EventFlag>>>;
 
 type Observer = Box<dyn FnMut(Result<&Peers, Error>) + Send>;
 
@@ -48,14 +47,14 @@ impl Messages {
         Ok((!self.has_ended).then(|| (i64::from_le_bytes(self.bytes), self.fds.pop())))
     }
 
-    fn next(&mut self, patience: Patience) -> Result<(i64, Option<OwnedFd>), Error> {
+    fn next(&mut self, deadline: JoinDeadline) -> Result<(i64, Option<OwnedFd>), Error> {
         loop {
             match self.try_next()? {
                 Some(message) => return Ok(message),
                 None if self.has_ended => {
                     return Err(Error::Protocol("it hung up during the join"));
                 }
-                None => patience.wait(Some(self.stream.as_fd()), "the ivshmem server")?,
+                None => deadline.wait(Some(self.stream.as_fd()), "the ivshmem server")?,
             }
         }
     }
@@ -74,15 +73,15 @@ pub struct Client {
     vectors: usize,
     memory: Arc<SharedMemory>,
     peers: RwLock<Peers>,
-    met: Signal,
+    met: EventFlag,
     inbound: Mutex<Inbound>,
 }
 
 impl Client {
     /// Joins with up to `vectors` vectors. A thread follows the server until the connection is dropped.
-    pub fn join(path: &Path, vectors: u16, patience: Patience) -> Result<Connection, Error> {
+    pub fn join(path: &Path, vectors: u16, deadline: JoinDeadline) -> Result<Connection, Error> {
         check_vectors(vectors)?;
-        let stream = Arc::new(reach(path, patience)?);
+        let stream = Arc::new(reach(path, deadline)?);
         let mut messages = Messages {
             stream: stream.clone(),
             bytes: [0; 8],
@@ -90,18 +89,18 @@ impl Client {
             fds: Vec::new(),
             has_ended: false,
         };
-        let (id, memory) = read_opening(&mut messages, patience)?;
+        let (id, memory) = read_opening(&mut messages, deadline)?;
         let client = Arc::new(Self {
             id,
             vectors: vectors.into(),
             memory: Arc::new(memory),
             peers: RwLock::default(),
-            met: Signal::new().doing("create an eventfd")?,
+            met: EventFlag::new()?,
             inbound: Mutex::new(Inbound { messages, observer: None, failure: None }),
         });
         // Our own vectors come last, so with the first of them we know all who were here before.
         while client.catch_up() && !client.peers.read().contains_key(&id) {
-            match patience.at_most(GRACE).wait(Some(stream.as_fd()), "its vectors") {
+            match deadline.at_most(GRACE).wait(Some(stream.as_fd()), "its vectors") {
                 Err(Error::Silent(_)) => break,
                 waited => waited?,
             }
@@ -114,7 +113,7 @@ impl Client {
                 let _ = await_readable([stream.as_fd(), stop.as_fd()], None);
             }
         });
-        Ok(Connection { client, _worker: worker.doing("start a thread")? })
+        Ok(Connection { client, _worker: worker? })
     }
 
     /// What the server calls this peer.
@@ -133,7 +132,7 @@ impl Client {
     }
 
     /// Raised for good once there has been another peer.
-    pub fn met(&self) -> &Signal {
+    pub fn met(&self) -> &EventFlag {
         &self.met
     }
 
@@ -145,7 +144,7 @@ impl Client {
 
     /// The eventfd of a peer's vector. A newcomer can ring us before our thread has heard of it, so
     /// a miss reads the socket first: call this without a lock that the observer takes.
-    pub fn doorbell(&self, peer: u16, vector: usize) -> Option<Arc<Signal>> {
+    pub fn doorbell(&self, peer: u16, vector: usize) -> Option<Arc<EventFlag>> {
         let known = || self.peers.read().get(&peer)?.get(vector).cloned();
         known().or_else(|| {
             self.catch_up();
@@ -188,7 +187,7 @@ impl Client {
         };
         let vectors = peers.entry(id).or_default();
         if vectors.len() < self.vectors {
-            vectors.push(Arc::new(Signal::adopt(fd)?));
+            vectors.push(Arc::new(fds::adopt_eventfd(fd)?));
         }
         if id != self.id {
             self.met.raise();
@@ -197,32 +196,35 @@ impl Client {
     }
 }
 
-fn reach(path: &Path, patience: Patience) -> Result<UnixStream, Error> {
-    let briefly = patience.at_most(GRACE);
+fn reach(path: &Path, deadline: JoinDeadline) -> Result<UnixStream, Error> {
+    let briefly = deadline.at_most(GRACE);
     loop {
         match connect(path)? {
             Ok(stream) => return Ok(stream),
-            Err(Errno::AGAIN) => patience.wait(None, "the ivshmem server")?,
+            Err(Errno::AGAIN) => deadline.wait(None, "the ivshmem server")?,
             Err(Errno::NOENT | Errno::CONNREFUSED) => {
                 briefly.wait(None, "an ivshmem server; start `tandem broker` there")?
             }
-            Err(errno) => return Err(errno).doing("connect to the socket"),
+            Err(errno) => Err(errno).context("connect to the socket")?,
         }
     }
 }
 
 /// The ID and the memory.
-fn read_opening(messages: &mut Messages, patience: Patience) -> Result<(u16, SharedMemory), Error> {
-    match messages.next(patience)?.0 {
+fn read_opening(
+    messages: &mut Messages,
+    deadline: JoinDeadline,
+) -> Result<(u16, SharedMemory), Error> {
+    match messages.next(deadline)?.0 {
         VERSION => {}
         TOO_MANY_PEERS => return Err(Error::BrokerFull),
         OUT_OF_DESCRIPTORS => return Err(Error::BrokerOutOfDescriptors),
         magic if magic.to_le_bytes() == MAGIC => return Err(Error::IsAMailbox),
         version => return Err(Error::IvshmemVersion(version)),
     }
-    let id = u16::try_from(messages.next(patience)?.0);
+    let id = u16::try_from(messages.next(deadline)?.0);
     let id = id.map_err(|_| Error::Protocol("it gives an ID outside 0 to 65535"))?;
-    match messages.next(patience)? {
+    match messages.next(deadline)? {
         (MEMORY, Some(fd)) => Ok((id, SharedMemory::foreign(fd)?)),
         _ => Err(Error::Protocol("its third message is not the shared memory")),
     }

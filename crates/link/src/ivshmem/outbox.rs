@@ -5,7 +5,9 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use crate::{Signal, fds};
+use tandem_os::EventFlag;
+
+use crate::fds;
 
 type Descriptor = Arc<dyn AsFd + Send + Sync>;
 
@@ -17,7 +19,7 @@ pub(super) struct Outbox {
 }
 
 enum News {
-    Joined { id: u16, vectors: Arc<[Signal]>, sent: usize },
+    Joined { id: u16, vectors: Arc<[EventFlag]>, sent: usize },
     Left(u16),
 }
 
@@ -27,7 +29,7 @@ impl Outbox {
         Self { opening: opening.into(), news: VecDeque::new() }
     }
 
-    pub(super) fn joined(&mut self, id: u16, vectors: Arc<[Signal]>) {
+    pub(super) fn joined(&mut self, id: u16, vectors: Arc<[EventFlag]>) {
         self.news.push_back(News::Joined { id, vectors, sent: 0 });
     }
 

@@ -11,9 +11,9 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::error::Doing;
-use crate::signal::await_readable;
-use crate::{End, Error, Membership, Request, Signal, check_shm_size};
+use tandem_os::{Context, EventFlag, await_readable};
+
+use crate::{End, Error, Membership, Request, check_shm_size};
 use path::{Found, SocketPath, Spare};
 pub use private::{PrivateListener, connect_private};
 
@@ -27,14 +27,14 @@ const MOMENT: Duration = Duration::from_micros(200);
 
 /// When to give up a join.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience<'a> {
+pub struct JoinDeadline<'a> {
     deadline: Instant,
-    stop: Option<&'a Signal>,
+    stop: Option<&'a EventFlag>,
 }
 
-impl<'a> Patience<'a> {
+impl<'a> JoinDeadline<'a> {
     /// Bears silence for the usual time, but not past `deadline` or the raising of `stop`.
-    pub fn new(deadline: Option<Instant>, stop: Option<&'a Signal>) -> Self {
+    pub fn new(deadline: Option<Instant>, stop: Option<&'a EventFlag>) -> Self {
         let usual = Instant::now() + SILENCE;
         Self { deadline: deadline.map_or(usual, |at| at.min(usual)), stop }
     }
@@ -48,8 +48,8 @@ impl<'a> Patience<'a> {
         let moment = Instant::now() + MOMENT;
         let until = if fd.is_some() { self.deadline } else { moment };
         await_readable(self.stop.map(AsFd::as_fd).into_iter().chain(fd), Some(until))
-            .doing("wait")?;
-        if self.stop.is_some_and(Signal::is_raised) {
+            .context("wait")?;
+        if self.stop.is_some_and(EventFlag::is_raised) {
             Err(Error::Stopped)
         } else if Instant::now() >= self.deadline {
             Err(Error::Silent(awaited))
@@ -66,20 +66,20 @@ pub(crate) fn connect(path: &Path) -> Result<rustix::io::Result<UnixStream>, Err
 
 /// Takes a free end of the link at `path`, making the link if nobody is on it. A thread serves
 /// the socket until the membership is dropped.
-pub fn join(path: &Path, request: Request, patience: Patience) -> Result<Membership, Error> {
+pub fn join(path: &Path, request: Request, deadline: JoinDeadline) -> Result<Membership, Error> {
     request.shm_size.map(check_shm_size).transpose()?;
     let path = SocketPath::new(path)?;
     loop {
-        match path.connect_or_listen(patience)? {
+        match path.connect_or_listen(deadline)? {
             Found::Nobody(listener) => return server::start(End::first(request)?, listener, None),
             Found::Somebody(stream) => {
-                if let Some((seat, listener)) = newcomer::ask(&stream, request, patience)? {
+                if let Some((seat, listener)) = newcomer::ask(&stream, request, deadline)? {
                     let listener = path.listener(listener, Spare::new()?);
                     return server::start(End::second(seat)?, listener, Some(stream));
                 }
             }
             Found::Crowd => {}
         }
-        patience.wait(None, "the program that listens there to take this end in")?;
+        deadline.wait(None, "the program that listens there to take this end in")?;
     }
 }

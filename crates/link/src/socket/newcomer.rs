@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use super::Patience;
+use super::JoinDeadline;
 use super::wire::{self, DESCRIPTORS, Message};
 use crate::end::Seat;
 use crate::fds::{receive, send};
@@ -13,7 +13,7 @@ use crate::{Error, Request};
 pub(super) fn ask(
     stream: &UnixStream,
     request: Request,
-    patience: Patience,
+    deadline: JoinDeadline,
 ) -> Result<Option<(Seat, OwnedFd)>, Error> {
     wire::check_user(stream)?;
     // If the other end has hung up, what it said before that still tells why.
@@ -22,7 +22,7 @@ pub(super) fn ask(
     let mut answer = [Message::default(); 2];
     let (mut filled, mut fds) = (0, Vec::new());
     while filled < size_of_val(&answer) {
-        patience.wait(Some(stream.as_fd()), "an answer from the program that listens there")?;
+        deadline.wait(Some(stream.as_fd()), "an answer from the program that listens there")?;
         match receive(stream, &mut answer.as_flattened_mut()[filled..], &mut fds, DESCRIPTORS)? {
             Some(0) => return Ok(None),
             Some(count) => filled += count,

@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
+use tandem_os::{Context, EventFlag};
 
-use super::Patience;
+use super::JoinDeadline;
 use crate::Error;
-use crate::error::Doing;
 
 const BACKLOG: i32 = 128;
 
@@ -33,28 +33,28 @@ pub(super) struct SocketPath(PathBuf);
 
 impl SocketPath {
     pub(super) fn new(path: &Path) -> Result<Self, Error> {
-        std::path::absolute(path).map(Self).doing("resolve the path")
+        Ok(Self(std::path::absolute(path).context("resolve the path")?))
     }
 
-    pub(super) fn connect_or_listen(&self, patience: Patience) -> Result<Found, Error> {
+    pub(super) fn connect_or_listen(&self, deadline: JoinDeadline) -> Result<Found, Error> {
         if self.0.metadata().is_ok_and(|file| !file.file_type().is_socket()) {
             return Err(Error::NotASocket);
         }
         let spare = Spare::new()?;
-        let _lock = PathLock::take(&self.0, patience)?;
+        let _lock = PathLock::take(&self.0, deadline)?;
         match self.connect() {
             Ok(stream) => return Ok(Found::Somebody(stream)),
             Err(Errno::AGAIN) => return Ok(Found::Crowd),
             Err(Errno::PROTOTYPE) => return Err(Error::NotAMailbox),
             Err(Errno::NOENT | Errno::CONNREFUSED) => self.remove_stale()?,
-            Err(errno) => return Err(errno).doing("connect to the socket"),
+            Err(errno) => Err(errno).context("connect to the socket")?,
         }
         match self.listen() {
             Ok(socket) => Ok(Found::Nobody(self.listener(socket, spare))),
             Err(errno @ (Errno::OPNOTSUPP | Errno::NXIO | Errno::PERM)) => {
-                Err(errno).doing("make a socket on this file system (try one in $TMPDIR)")
+                Err(errno).context("make a socket on this file system (try one in $TMPDIR)")?
             }
-            Err(errno) => Err(errno).doing("listen on the socket"),
+            Err(errno) => Err(errno).context("listen on the socket")?,
         }
     }
 
@@ -97,7 +97,7 @@ impl SocketPath {
         match self.0.symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Ok(file) if !file.file_type().is_socket() => Err(Error::NotASocket),
-            _ => std::fs::remove_file(&self.0).doing("remove the stale socket"),
+            _ => Ok(std::fs::remove_file(&self.0).context("remove the stale socket")?),
         }
     }
 }
@@ -130,11 +130,11 @@ impl AsFd for Listener {
 }
 
 /// The cleaner needs two descriptors, also in a process that has run out: the listener's, and this.
-pub(super) struct Spare(#[expect(dead_code)] crate::Signal);
+pub(super) struct Spare(#[expect(dead_code)] EventFlag);
 
 impl Spare {
     pub(super) fn new() -> Result<Self, Error> {
-        crate::Signal::new().map(Self).doing("create an eventfd")
+        Ok(Self(EventFlag::new()?))
     }
 }
 
@@ -142,9 +142,9 @@ struct Cleaner(SocketPath);
 
 impl Drop for Cleaner {
     fn drop(&mut self) {
-        let patience = Patience::new(Some(Instant::now() + Duration::from_secs(1)), None);
+        let deadline = JoinDeadline::new(Some(Instant::now() + Duration::from_secs(1)), None);
         // A path that stays behind is stale, and the next end replaces it.
-        if let Ok(_lock) = PathLock::take(&self.0.0, patience)
+        if let Ok(_lock) = PathLock::take(&self.0.0, deadline)
             && matches!(self.0.connect(), Err(Errno::CONNREFUSED))
         {
             let _ = self.0.remove_stale();
@@ -159,20 +159,20 @@ struct PathLock {
 }
 
 impl PathLock {
-    fn take(socket: &Path, patience: Patience) -> Result<Self, Error> {
+    fn take(socket: &Path, deadline: JoinDeadline) -> Result<Self, Error> {
         let path = socket.with_added_extension("lock");
         let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
         let mut options = OpenOptions::new();
         options.write(true).create(true).mode(0o600).custom_flags(flags);
         loop {
-            let file = options.open(&path).doing("create a lock file beside the socket")?;
+            let file = options.open(&path).context("create a lock file beside the socket")?;
             match file.try_lock() {
                 // The last holder may have removed the file since we opened it.
                 Ok(()) if is_at(&file, &path) => return Ok(Self { path, file }),
                 Ok(()) | Err(TryLockError::WouldBlock) => {}
-                Err(TryLockError::Error(error)) => return Err(error).doing("lock the socket"),
+                Err(TryLockError::Error(error)) => Err(error).context("lock the socket")?,
             }
-            patience.wait(None, "the lock file beside the socket")?;
+            deadline.wait(None, "the lock file beside the socket")?;
         }
     }
 }

@@ -3,12 +3,11 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rustix::net::SocketFlags;
+use tandem_os::{Context, EventFlag, await_readable};
 
 use super::path::{Found, Listener, SocketPath};
-use super::{Patience, wire};
-use crate::error::Doing;
-use crate::signal::await_readable;
-use crate::{Error, Signal};
+use super::{JoinDeadline, wire};
+use crate::Error;
 
 /// A socket for another protocol, under a link's rules: for its owner only, never in place of a
 /// live one or of another file, and removed when dropped.
@@ -17,7 +16,7 @@ pub struct PrivateListener(Listener);
 impl PrivateListener {
     /// Listens at `path`.
     pub fn bind(path: &Path) -> Result<Self, Error> {
-        match SocketPath::new(path)?.connect_or_listen(Patience::new(None, None)) {
+        match SocketPath::new(path)?.connect_or_listen(JoinDeadline::new(None, None)) {
             Ok(Found::Nobody(listener)) => Ok(Self(listener)),
             Ok(_) | Err(Error::NotAMailbox) => Err(Error::InUse),
             Err(error) => Err(error),
@@ -25,9 +24,9 @@ impl PrivateListener {
     }
 
     /// Waits for one of this user's processes to call. `None` once `stop` is raised.
-    pub fn accept(&self, stop: &Signal) -> Result<Option<UnixStream>, Error> {
+    pub fn accept(&self, stop: &EventFlag) -> Result<Option<UnixStream>, Error> {
         while !stop.is_raised() {
-            await_readable([self.0.as_fd(), stop.as_fd()], None).doing("wait")?;
+            await_readable([self.0.as_fd(), stop.as_fd()], None).context("wait")?;
             if let Some(stream) = self.try_accept()? {
                 return Ok(Some(stream));
             }
@@ -40,7 +39,7 @@ impl PrivateListener {
         match rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC).map(UnixStream::from) {
             Ok(stream) => Ok(wire::check_user(&stream).is_ok().then_some(stream)),
             Err(rustix::io::Errno::AGAIN) => Ok(None),
-            Err(errno) => Err(errno).doing("accept a caller"),
+            Err(errno) => Err(errno).context("accept a caller")?,
         }
     }
 }
@@ -59,7 +58,8 @@ impl AsFd for PrivateListener {
 
 /// Connects to a [`PrivateListener`] of this user's.
 pub fn connect_private(path: &Path) -> Result<UnixStream, Error> {
-    let stream = super::connect(path)?.doing("connect")?;
+    let stream = super::connect(path)?.context("connect")?;
     wire::check_user(&stream)?;
-    stream.set_nonblocking(false).doing("connect").map(|()| stream)
+    stream.set_nonblocking(false).context("connect")?;
+    Ok(stream)
 }

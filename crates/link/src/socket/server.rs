@@ -10,12 +10,11 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
+use tandem_os::{Context, EventFlag, Worker, await_readable, poll_until};
 
 use super::path::Listener;
 use super::{SILENCE, wire};
-use crate::error::Doing;
-use crate::signal::{await_readable, poll_until};
-use crate::{End, Error, Membership, Refusal, Request, Signal, Worker};
+use crate::{End, Error, Membership, Refusal, Request};
 
 /// How long a third end waits for the peer to turn out dead.
 const GRACE: Duration = Duration::from_secs(1);
@@ -36,8 +35,8 @@ pub(super) fn start(
         callers: Vec::new(),
     };
     // A hostile peer shares the listening socket's flags, and can make `accept` block.
-    let worker = Worker::spawn("tandem-link", crate::Role::Socket, move |leave| server.run(leave))
-        .doing("start the link's thread")?;
+    let worker =
+        Worker::spawn("tandem-link", tandem_os::Role::Socket, move |leave| server.run(leave))?;
     Ok(Membership::new(end, move || drop(worker)))
 }
 
@@ -60,7 +59,7 @@ struct Server {
 }
 
 impl Server {
-    fn run(mut self, leave: &Signal) {
+    fn run(mut self, leave: &EventFlag) {
         while !leave.is_raised() {
             self.check_other();
             self.accept();
@@ -74,13 +73,13 @@ impl Server {
         }
     }
 
-    fn wait(&self, leave: &Signal) -> Result<(), Error> {
+    fn wait(&self, leave: &EventFlag) -> Result<(), Error> {
         let mut fds = vec![leave.as_fd()];
         fds.extend(self.other.as_ref().map(|(_, stream)| stream.as_fd()));
         fds.extend(self.accepts().then(|| self.listener.as_fd()));
         fds.extend(self.callers.iter().filter(|c| c.request.is_none()).map(|c| c.stream.as_fd()));
         let deadline = self.callers.iter().map(|c| c.deadline).chain(self.rest_until).min();
-        await_readable(fds, deadline).doing("wait on the socket")
+        Ok(await_readable(fds, deadline).context("wait on the socket")?)
     }
 
     fn check_other(&mut self) {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use rustix::io;
 use rustix::net::sockopt;
+use tandem_os::Context;
 
 use crate::end::{Seat, signals};
-use crate::error::Doing;
-use crate::fds::send;
+use crate::fds::{adopt_eventfd, send};
 use crate::memory::Words;
-use crate::{EVENTS, Error, Refusal, Request, SharedMemory, Side, Signal, check_shm_size};
+use crate::{EVENTS, Error, Refusal, Request, SharedMemory, Side, check_shm_size};
 
 pub(super) type Message = [u8; 16];
 
@@ -112,7 +112,7 @@ pub(super) fn decode_verdict(
     if sockopt::socket_acceptconn(&listener) != Ok(true) {
         return Err(Error::Protocol("its first descriptor is not a listening socket"));
     }
-    let mut eventfds = eventfds.into_iter().map(Signal::adopt);
+    let mut eventfds = eventfds.into_iter().map(adopt_eventfd);
     let mut next = || eventfds.next().expect("the descriptors were counted");
     let seat = Seat {
         side,
@@ -126,7 +126,7 @@ pub(super) fn decode_verdict(
 
 /// A link is for one user's processes.
 pub(super) fn check_user(stream: &UnixStream) -> Result<(), Error> {
-    let theirs = sockopt::socket_peercred(stream).doing("ask who the peer is")?.uid;
+    let theirs = sockopt::socket_peercred(stream).context("ask who the peer is")?.uid;
     if theirs == rustix::process::geteuid() {
         Ok(())
     } else {

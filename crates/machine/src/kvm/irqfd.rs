@@ -9,24 +9,30 @@ use kvm_ioctls::VmFd;
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
-use tandem_devices::host::{Doing, Result, Route};
-use tandem_link::Signal;
+use tandem_devices::host::{Result, Route};
+use tandem_os::{Context, EventFlag};
 
 use super::vcpu::Vcpus;
 
 pub(super) struct Attacher {
     /// An eventfd on a route that leads nowhere.
-    fence: Mutex<(Signal, Route)>,
+    fence: Mutex<(EventFlag, Route)>,
 }
 
 impl Attacher {
     /// Nothing else may use `unrouted`.
     pub(super) fn new(unrouted: Route) -> Result<Self> {
-        let fence = Signal::new().doing("create an eventfd")?;
+        let fence = EventFlag::new()?;
         Ok(Self { fence: Mutex::new((fence, unrouted)) })
     }
 
-    pub(super) fn attach(&self, vm: &VmFd, vcpus: &Vcpus, route: Route, signal: &Signal) -> Result {
+    pub(super) fn attach(
+        &self,
+        vm: &VmFd,
+        vcpus: &Vcpus,
+        route: Route,
+        signal: &EventFlag,
+    ) -> Result {
         let (fence, unrouted) = &*self.fence.lock();
         let attach = || {
             vm.register_irqfd(signal.eventfd(), route.0)?;
@@ -35,7 +41,7 @@ impl Attacher {
             vm.register_irqfd(fence.eventfd(), unrouted.0)?;
             vm.unregister_irqfd(fence.eventfd(), unrouted.0)
         };
-        vcpus.outside_guest(|| on_one_cpu(attach)).doing("attach an irqfd")
+        vcpus.outside_guest(|| on_one_cpu(attach)).context("attach an irqfd")
     }
 }
 
@@ -89,7 +95,7 @@ mod tests {
             vcpu.set_lapic(&apic).map(|()| was_requested).unwrap()
         };
         take_interrupt();
-        let (route, signal) = (vm.new_route(), Signal::new().unwrap());
+        let (route, signal) = (vm.new_route(), EventFlag::new().unwrap());
         vm.set_route(route, Msi { address: 0xfee0_0000, data: 0x40 }).unwrap();
 
         let (is_due, end) = (AtomicBool::new(false), Instant::now() + Duration::from_secs(2));

@@ -9,7 +9,8 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::time::TimeSpec;
-use tandem_devices::host::{Doing, Result};
+use tandem_devices::host::Result;
+use tandem_os::Context;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
 
 fn number() -> c_int {
@@ -28,14 +29,16 @@ pub(super) fn install() -> Result {
         current.assume_init().sa_sigaction
     };
     if matches!(current, libc::SIG_DFL | libc::SIG_IGN) {
-        register_signal_handler(number(), nothing).doing("install a signal handler")?;
+        register_signal_handler(number(), nothing).context("install a signal handler")?;
     }
     Ok(())
 }
 
 /// A thread inherits its creator's mask, which may block the signal.
 pub(super) fn allow_on_this_thread() -> Result {
-    unblock_signal(number()).map_err(|e| io::Error::other(e.to_string())).doing("unblock a signal")
+    unblock_signal(number())
+        .map_err(|e| io::Error::other(e.to_string()))
+        .context("unblock a signal")
 }
 
 /// Misses a thread that is about to enter the kernel, so kick until it has reacted.
@@ -58,13 +61,13 @@ impl Ticker {
         let mut id = std::ptr::null_mut();
         // SAFETY: both pointers are to live values of the right types.
         Errno::result(unsafe { libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut id) })
-            .doing(action)?;
+            .context(action)?;
         let ticker = Self(id);
         let period = *TimeSpec::from(period).as_ref();
         let times = libc::itimerspec { it_interval: period, it_value: period };
         // SAFETY: the timer exists, and the old times are not asked for.
         Errno::result(unsafe { libc::timer_settime(id, 0, &times, std::ptr::null_mut()) })
-            .doing(action)?;
+            .context(action)?;
         Ok(ticker)
     }
 }

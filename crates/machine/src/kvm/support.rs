@@ -4,8 +4,7 @@ use std::fmt;
 
 use kvm_bindings::KVM_CAP_HALT_POLL;
 use kvm_ioctls::{Cap, Kvm};
-use tandem_devices::host::Doing;
-use tandem_link::Signal;
+use tandem_os::{Context, EventFlag};
 
 use crate::{Error, x86};
 
@@ -43,8 +42,8 @@ impl Virtualization {
 
 /// Makes a VM with one vCPU to be sure that KVM works.
 pub fn virtualization() -> Result<Virtualization, Error> {
-    let vm = super::open_device()?.create_vm().doing("create a VM")?;
-    vm.create_vcpu(0).doing("create a vCPU")?;
+    let vm = super::open_device()?.create_vm().context("create a VM")?;
+    vm.create_vcpu(0).context("create a vCPU")?;
     Ok(Virtualization::of_this_cpu())
 }
 
@@ -84,7 +83,7 @@ pub(super) fn probe(kvm: &Kvm) -> Vec<Capability> {
         required("KVM_CAP_IRQFD", has(Cap::Irqfd)),
         required("KVM_CAP_IOEVENTFD", has(Cap::Ioeventfd)),
         required("KVM_CAP_IOEVENTFD_NO_LENGTH", has(Cap::IoeventfdNoLength)),
-        required("eventfd reads with RWF_NOWAIT", Signal::host_is_supported()),
+        required("eventfd reads with RWF_NOWAIT", EventFlag::host_is_supported()),
         optional(
             "KVM_CAP_TSC_DEADLINE_TIMER",
             has(Cap::TscDeadlineTimer),

@@ -9,7 +9,8 @@ use kvm_ioctls::VcpuFd;
 use nix::libc::{EAGAIN, EINTR};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tandem_devices::bus::Bus;
-use tandem_devices::host::{Doing, Result};
+use tandem_devices::host::Result;
+use tandem_os::Context;
 use tandem_sandbox::Role;
 
 use super::exit::{self, Next};
@@ -73,7 +74,7 @@ impl Vcpus {
             vcpus.changed.notify_all();
         });
         threads.push(Thread {
-            handle: handle.doing("start a vCPU's thread")?,
+            handle: handle.context("start a vCPU's thread")?,
             phase: Phase::Running,
             is_in_guest,
         });
@@ -146,12 +147,14 @@ impl Vcpus {
                 Some(Err(error)) if matches!(error.errno(), EINTR | EAGAIN) => {
                     guard.iter().try_for_each(|_| halt_guard::wake(vcpu))?;
                 }
-                Some(exit) => match exit::handle(exit.doing("run a vCPU")?, bus, &run.counters)? {
-                    Next::Resume => {}
-                    Next::Ports => x86::serve_ports(vcpu, bus)?,
-                    Next::End(ending) => run.end(ending),
-                    Next::Stuck(why) => run.end(x86::cannot_run(vcpu, &why)),
-                },
+                Some(exit) => {
+                    match exit::handle(exit.context("run a vCPU")?, bus, &run.counters)? {
+                        Next::Resume => {}
+                        Next::Ports => x86::serve_ports(vcpu, bus)?,
+                        Next::End(ending) => run.end(ending),
+                        Next::Stuck(why) => run.end(x86::cannot_run(vcpu, &why)),
+                    }
+                }
             }
         }
         Ok(())

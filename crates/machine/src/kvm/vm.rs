@@ -12,10 +12,9 @@ use kvm_bindings::{
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use parking_lot::Mutex;
 use tandem_devices::bus::Space;
-use tandem_devices::host::{
-    Doing, Interrupts, Mapper, Msi, Power, Result, Route, Shutdown, Trap, Traps,
-};
-use tandem_link::{SharedMemory, Signal};
+use tandem_devices::host::{Interrupts, Mapper, Msi, Power, Result, Route, Shutdown, Trap, Traps};
+use tandem_link::SharedMemory;
+use tandem_os::{Context, EventFlag};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 use super::irqfd::Attacher;
@@ -45,7 +44,7 @@ impl Vm {
             match kvm.create_vm() {
                 // Any signal to this thread, a profiler's say, interrupts the call.
                 Err(error) if error.errno() == nix::libc::EINTR => {}
-                result => break result.doing("create a VM")?,
+                result => break result.context("create a VM")?,
             }
         };
         let (mapped, routes, vcpus) = Default::default();
@@ -79,7 +78,7 @@ impl Vm {
     }
 
     pub(crate) fn set_halt_poll(&self, nanoseconds: u32) -> Result {
-        self.enable(KVM_CAP_HALT_POLL, nanoseconds).doing("set the halt-polling time")
+        self.enable(KVM_CAP_HALT_POLL, nanoseconds).context("set the halt-polling time")
     }
 
     pub(crate) fn install_routes(&self, routes: &BTreeMap<Route, Msi>) -> Result {
@@ -99,8 +98,8 @@ impl Vm {
         }));
         let action = "route an interrupt";
         let table =
-            KvmIrqRouting::from_entries(&entries).map_err(io::Error::other).doing(action)?;
-        self.fd.set_gsi_routing(&table).doing(action)
+            KvmIrqRouting::from_entries(&entries).map_err(io::Error::other).context(action)?;
+        self.fd.set_gsi_routing(&table).context(action)
     }
 
     /// A size of zero empties the slot.
@@ -118,7 +117,7 @@ impl Vm {
             userspace_addr: host,
         };
         // SAFETY: the caller vouches for the range.
-        unsafe { self.fd.set_user_memory_region(region) }.doing("map memory into the guest")
+        unsafe { self.fd.set_user_memory_region(region) }.context("map memory into the guest")
     }
 }
 
@@ -180,12 +179,12 @@ impl Interrupts for Vm {
         self.install_routes(&routes)
     }
 
-    fn attach(&self, route: Route, signal: &Signal) -> Result {
+    fn attach(&self, route: Route, signal: &EventFlag) -> Result {
         self.attacher.attach(&self.fd, &self.vcpus, route, signal)
     }
 
-    fn detach(&self, route: Route, signal: &Signal) -> Result {
-        self.fd.unregister_irqfd(signal.eventfd(), route.0).doing("detach an irqfd")
+    fn detach(&self, route: Route, signal: &EventFlag) -> Result {
+        self.fd.unregister_irqfd(signal.eventfd(), route.0).context("detach an irqfd")
     }
 }
 
@@ -197,20 +196,20 @@ fn address_of(trap: Trap) -> IoEventAddress {
 }
 
 impl Traps for Vm {
-    fn bind(&self, trap: Trap, signal: &Signal) -> Result {
+    fn bind(&self, trap: Trap, signal: &EventFlag) -> Result {
         match trap.value {
             Some(value) => self.fd.register_ioevent(signal.eventfd(), &address_of(trap), value),
             None => self.fd.register_ioevent(signal.eventfd(), &address_of(trap), NoDatamatch),
         }
-        .doing("bind an ioeventfd")
+        .context("bind an ioeventfd")
     }
 
-    fn unbind(&self, trap: Trap, signal: &Signal) -> Result {
+    fn unbind(&self, trap: Trap, signal: &EventFlag) -> Result {
         match trap.value {
             Some(value) => self.fd.unregister_ioevent(signal.eventfd(), &address_of(trap), value),
             None => self.fd.unregister_ioevent(signal.eventfd(), &address_of(trap), NoDatamatch),
         }
-        .doing("unbind an ioeventfd")
+        .context("unbind an ioeventfd")
     }
 }
 

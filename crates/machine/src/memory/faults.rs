@@ -9,7 +9,7 @@ use perf_event::data::Record;
 use perf_event::events::Tracepoint;
 use perf_event::{Builder, SampleFlag, Sampler};
 use serde::Serialize;
-use tandem_link::{Role, Signal, Worker};
+use tandem_os::{EventFlag, OsError, Role, Worker};
 use tandem_sandbox::{Access, Grant};
 
 const SWAPS: &str = "/proc/swaps";
@@ -73,10 +73,10 @@ impl FaultClock {
     }
 
     /// Keeps up with the kernel until the worker is dropped.
-    pub(crate) fn start(self: &Arc<Self>) -> std::io::Result<Worker> {
+    pub(crate) fn start(self: &Arc<Self>) -> Result<Worker, OsError> {
         let clock = self.clone();
         Worker::spawn("tandem-faults", Role::Plain, move |stop| {
-            while Signal::wait_for_any([stop], Some(Instant::now() + DRAIN_EVERY)) == 0 {
+            while EventFlag::wait_for_any([stop], Some(Instant::now() + DRAIN_EVERY)) == 0 {
                 clock.read();
             }
         })

@@ -12,7 +12,8 @@ pub use faults::PageFaults;
 use nix::errno::Errno;
 use nix::sys::mman::{MmapAdvise, madvise};
 use serde::Serialize;
-use tandem_devices::host::{Doing, Result};
+use tandem_devices::host::Result;
+use tandem_os::Context;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use crate::Tuning;
@@ -38,22 +39,22 @@ pub(crate) fn allocate(ranges: impl Iterator<Item = Range<u64>>) -> Result<Guest
     let action = "allocate the guest's memory";
     let length = |at: &Range<u64>| usize::try_from(at.end - at.start).unwrap_or(usize::MAX);
     let ranges = Vec::from_iter(ranges.map(|at| (GuestAddress(at.start), length(&at))));
-    let ram = GuestMemoryMmap::from_ranges(&ranges).map_err(io::Error::other).doing(action)?;
+    let ram = GuestMemoryMmap::from_ranges(&ranges).map_err(io::Error::other).context(action)?;
     // A fork would make the guest's writes fault.
-    advise(&ram, MmapAdvise::MADV_DONTFORK).doing(action)?;
+    advise(&ram, MmapAdvise::MADV_DONTFORK).context(action)?;
     Ok(ram)
 }
 
 pub(crate) fn tune(ram: &GuestMemoryMmap, tuning: &Tuning) -> Result {
     match tuning.huge_pages {
-        Some(true) => advise(ram, MmapAdvise::MADV_HUGEPAGE).doing("ask for huge pages")?,
+        Some(true) => advise(ram, MmapAdvise::MADV_HUGEPAGE).context("ask for huge pages")?,
         // It fails on a kernel that has none.
         Some(false) => _ = advise(ram, MmapAdvise::MADV_NOHUGEPAGE),
         None => {}
     }
     if tuning.prefault {
         let populated = advise(ram, MmapAdvise::MADV_POPULATE_WRITE);
-        populated.or_else(|errno| touch_all(ram, errno)).doing("prefault the guest's memory")?;
+        populated.or_else(|errno| touch_all(ram, errno)).context("prefault the guest's memory")?;
     }
     Ok(())
 }

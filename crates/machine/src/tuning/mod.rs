@@ -9,7 +9,8 @@ pub use facts::HostFacts;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use serde::Serialize;
-use tandem_devices::host::{self, Doing};
+use tandem_devices::host::{self};
+use tandem_os::Context;
 
 use crate::Error;
 
@@ -164,7 +165,7 @@ pub(crate) fn pin_this_thread(cpus: &[usize]) -> host::Result {
     }
     let mut set = CpuSet::new();
     let filled = cpus.iter().try_for_each(|&cpu| set.set(cpu));
-    filled.and_then(|()| sched_setaffinity(Pid::from_raw(0), &set)).doing("pin a thread")
+    filled.and_then(|()| sched_setaffinity(Pid::from_raw(0), &set)).context("pin a thread")
 }
 
 impl fmt::Display for Tuning {

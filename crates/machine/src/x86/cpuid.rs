@@ -7,7 +7,8 @@ use kvm_bindings::{
     CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
 };
 use kvm_ioctls::{Cap, Kvm};
-use tandem_devices::host::{Doing, Result};
+use tandem_devices::host::Result;
+use tandem_os::Context;
 
 use crate::Tuning;
 
@@ -43,7 +44,8 @@ pub(crate) struct Cpuid(Vec<kvm_cpuid_entry2>);
 
 impl Cpuid {
     pub(crate) fn new(kvm: &Kvm) -> Result<Self> {
-        let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("read KVM's CPUID")?;
+        let supported =
+            kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("read KVM's CPUID")?;
         let mut leaves = supported.as_slice().to_vec();
         let timer = if kvm.check_extension(Cap::TscDeadlineTimer) { TSC_DEADLINE } else { 0 };
         for leaf in leaves.iter_mut().filter(|leaf| leaf.function == FEATURES) {
@@ -117,7 +119,7 @@ impl Cpuid {
                 });
             }
         }
-        CpuId::from_entries(&leaves).map_err(io::Error::other).doing("build a vCPU's CPUID")
+        CpuId::from_entries(&leaves).map_err(io::Error::other).context("build a vCPU's CPUID")
     }
 
     fn leaf(&self, function: u32) -> Option<&kvm_cpuid_entry2> {

@@ -3,7 +3,8 @@
 use kvm_bindings::{KVM_EXIT_IO, KVM_EXIT_IO_IN, kvm_run};
 use kvm_ioctls::VcpuFd;
 use tandem_devices::bus::{Bus, Space};
-use tandem_devices::host::{Doing, Result};
+use tandem_devices::host::Result;
+use tandem_os::Context;
 
 use crate::kvm::vcpu::Registers;
 use crate::{Error, Virtualization};
@@ -54,7 +55,7 @@ pub(crate) fn hold(vcpu: &VcpuFd) -> Result<Registers> {
     // Keeps Linux from reporting the pause as a lock-up. It fails for a guest without kvmclock.
     let _ = vcpu.kvmclock_ctrl();
     let action = "read a vCPU's registers";
-    let (regs, sregs) = (vcpu.get_regs().doing(action)?, vcpu.get_sregs().doing(action)?);
+    let (regs, sregs) = (vcpu.get_regs().context(action)?, vcpu.get_sregs().context(action)?);
     macro_rules! named {
         ($($from:ident: $($name:ident)*;)*) => { vec![$($((stringify!($name), $from.$name),)*)*] };
     }

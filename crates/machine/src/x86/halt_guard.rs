@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use kvm_bindings::{KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE, kvm_mp_state};
 use kvm_ioctls::VcpuFd;
-use tandem_devices::host::{Doing, Result};
+use tandem_devices::host::Result;
+use tandem_os::Context;
 
 const INTERRUPTS_ON: u64 = 1 << 9;
 
@@ -27,10 +28,10 @@ pub(crate) fn is_emulated() -> bool {
 /// Ends a wait for an interrupt. A CPU that has halted for good stays so.
 pub(crate) fn wake(vcpu: &VcpuFd) -> Result {
     let action = "wake a vCPU";
-    if vcpu.get_mp_state().doing(action)?.mp_state == KVM_MP_STATE_HALTED
-        && vcpu.get_regs().doing(action)?.rflags & INTERRUPTS_ON != 0
+    if vcpu.get_mp_state().context(action)?.mp_state == KVM_MP_STATE_HALTED
+        && vcpu.get_regs().context(action)?.rflags & INTERRUPTS_ON != 0
     {
-        vcpu.set_mp_state(kvm_mp_state { mp_state: KVM_MP_STATE_RUNNABLE }).doing(action)?;
+        vcpu.set_mp_state(kvm_mp_state { mp_state: KVM_MP_STATE_RUNNABLE }).context(action)?;
     }
     Ok(())
 }

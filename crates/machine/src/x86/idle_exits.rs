@@ -4,7 +4,8 @@ use kvm_bindings::{
     KVM_CAP_X86_DISABLE_EXITS, KVM_X86_DISABLE_EXITS_HLT, KVM_X86_DISABLE_EXITS_PAUSE,
 };
 use kvm_ioctls::Kvm;
-use tandem_devices::host::{Doing, Result};
+use tandem_devices::host::Result;
+use tandem_os::Context;
 
 use crate::kvm::vm::Vm;
 
@@ -19,5 +20,5 @@ pub(crate) fn can_disable(kvm: &Kvm) -> bool {
 /// Call before there is a vCPU.
 pub(super) fn disable(kvm: &Kvm, vm: &Vm) -> Result {
     let exits = optional_exits(kvm) & (KVM_X86_DISABLE_EXITS_HLT | KVM_X86_DISABLE_EXITS_PAUSE);
-    vm.enable(KVM_CAP_X86_DISABLE_EXITS, exits).doing("turn HLT and PAUSE exits off")
+    vm.enable(KVM_CAP_X86_DISABLE_EXITS, exits).context("turn HLT and PAUSE exits off")
 }

@@ -12,8 +12,8 @@ mod registers;
 
 use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
 use kvm_ioctls::{Kvm, VcpuFd};
-use tandem_devices::host::Doing;
 use tandem_devices::pci::Windows;
+use tandem_os::Context;
 use vm_memory::GuestMemoryMmap;
 
 pub(crate) use board::{LEGACY_LINES, legacy_routes, refine};
@@ -71,18 +71,18 @@ impl Guest {
         if !tuning.idle_exits {
             idle_exits::disable(kvm, vm)?;
         }
-        vm.fd.set_tss_address(layout::KVM_TSS).doing("place KVM's task state segment")?;
-        vm.fd.create_irq_chip().doing("create the interrupt controllers")?;
+        vm.fd.set_tss_address(layout::KVM_TSS).context("place KVM's task state segment")?;
+        vm.fd.create_irq_chip().context("create the interrupt controllers")?;
         // Linux has kvmclock, and would only pay for the timer's set-up.
         if !self.is_linux {
             let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
-            vm.fd.create_pit2(pit).doing("create the interval timer")?;
+            vm.fd.create_pit2(pit).context("create the interval timer")?;
             vm.install_routes(&Default::default())?;
         }
         let mut vcpus = Vec::new();
         for id in 0..self.cpus {
-            let vcpu = vm.fd.create_vcpu(id.into()).doing("create a vCPU")?;
-            vcpu.set_cpuid2(&cpuid.for_vcpu(id, self.cpus)?).doing("set a vCPU's CPUID")?;
+            let vcpu = vm.fd.create_vcpu(id.into()).context("create a vCPU")?;
+            vcpu.set_cpuid2(&cpuid.for_vcpu(id, self.cpus)?).context("set a vCPU's CPUID")?;
             registers::set_msrs(&vcpu)?;
             if id == 0 {
                 registers::enter(&vcpu, &self.ram, self.entry)?;

@@ -4,7 +4,7 @@ use std::io;
 
 use kvm_bindings::{Msrs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
-use tandem_devices::host::Doing;
+use tandem_os::Context;
 use vm_memory::GuestMemoryMmap;
 
 use super::layout::{BOOT_INFO, GDT, PAGE, PAGE_TABLES, STACK_TOP};
@@ -33,7 +33,7 @@ pub(super) fn set_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
     let (memory_is_write_back, fast_strings) = (msr(0x2ff, 1 << 11 | 6), msr(0x1a0, 1));
     let action = "set a vCPU's MSRs";
     let msrs = Msrs::from_entries(&[memory_is_write_back, fast_strings]);
-    vcpu.set_msrs(&msrs.map_err(io::Error::other).doing(action)?).doing(action)?;
+    vcpu.set_msrs(&msrs.map_err(io::Error::other).context(action)?).context(action)?;
     Ok(())
 }
 
@@ -51,7 +51,7 @@ pub(super) fn enter(vcpu: &VcpuFd, ram: &GuestMemoryMmap, entry: Entry) -> Resul
     put(ram, GDT, gdt.map(u64::to_le_bytes).as_flattened())?;
 
     let action = "set the boot CPU's registers";
-    let mut sregs = vcpu.get_sregs().doing(action)?;
+    let mut sregs = vcpu.get_sregs().context(action)?;
     (sregs.cs, sregs.tr) = (code, task);
     [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [data; 5];
     sregs.gdt = kvm_dtable { base: GDT, limit: 6 * 8 - 1, ..Default::default() };
@@ -63,7 +63,7 @@ pub(super) fn enter(vcpu: &VcpuFd, ram: &GuestMemoryMmap, entry: Entry) -> Resul
         sregs.cr0 |= CR0_PAGING;
         (sregs.cr3, sregs.cr4, sregs.efer) = (PAGE_TABLES, CR4_PAE, EFER_LONG_MODE);
     }
-    vcpu.set_sregs(&sregs).doing(action)?;
+    vcpu.set_sregs(&sregs).context(action)?;
     let regs = kvm_regs {
         rip,
         rax: MULTIBOOT_LOADED,
@@ -73,7 +73,7 @@ pub(super) fn enter(vcpu: &VcpuFd, ram: &GuestMemoryMmap, entry: Entry) -> Resul
         rflags: 2,
         ..Default::default()
     };
-    Ok(vcpu.set_regs(&regs).doing(action)?)
+    Ok(vcpu.set_regs(&regs).context(action)?)
 }
 
 /// For a segment whose base is zero.

@@ -1,0 +1,15 @@
+//! What every other part of Tandem needs from Linux: an eventfd used as a flag, threads that can be
+//! stopped, and errors that name the step that failed.
+//!
+//! This crate is internal to `tandem-vmm` and has no stable interface.
+
+mod error;
+mod flag;
+mod poll;
+mod worker;
+
+pub use error::{Context, OsError};
+pub use flag::EventFlag;
+pub use poll::{await_readable, poll_until};
+pub use tandem_sandbox::Role;
+pub use worker::Worker;

@@ -1,4 +1,6 @@
-use crate::{Error, ErrorKind};
+//! The events of a mailbox link.
+
+use tandem_spec::{Error, ErrorKind};
 
 /// The number of channels on a link.
 pub const CHANNELS: usize = tandem_link::CHANNELS;

@@ -7,19 +7,21 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | start a guest | [`Vm::builder`] |
+//! | start a guest | [`Guest::builder`] |
 //! | start two that are linked | [`Pair`] |
-//! | run commands in one | [`Vm::run`], [`Share`] |
-//! | talk to its console | [`Vm::wait_for`], [`Vm::type_text`] |
+//! | run and judge a whole system, from a builder or a file | [`System`] |
+//! | boot one again | [`Guest::restart`], [`Builder::on_reset`] |
+//! | run commands in one | [`Guest::run`], [`Share`] |
+//! | talk to its console | [`Guest::wait_for`], [`Guest::type_text`] |
 //! | be its peer | [`HostPeer`] |
 //! | exchange messages with a program in it | [`queue`] |
 //! | link across processes | [`Link::socket`] |
 //! | link many guests, or QEMU | [`Ivshmem`], [`Broker`], [`IvshmemPeer`] |
-//! | make it quicker | [`Builder::low_latency`], [`Builder::pin`], [`Vm::tuning`] |
+//! | make it quicker | [`Builder::low_latency`], [`Builder::pin`], [`Guest::tuning`] |
 //! | run a stranger's guest | [`Builder::sandbox`] |
-//! | see what happened | [`Outcome`], [`Vm::stats`], [`Vm::mailboxes`], [`Trace`] |
+//! | see what happened | [`Outcome`], [`Guest::stats`], [`Guest::mailboxes`], [`Trace`] |
 //!
-//! Every wait takes a timeout; `Duration::MAX` is none. The library never exits the process,
+//! Where a wait takes a timeout, `Duration::MAX` is none. The library never exits the process,
 //! prints, or touches the terminal.
 //!
 //! # Signals
@@ -28,51 +30,46 @@
 //! program has no handler for that signal, starting a guest installs one that does nothing.
 //! A sandbox also takes `SIGSYS`.
 
-mod agent;
-mod builder;
-mod command;
-mod console;
-mod error;
-mod event;
-mod host;
-mod ivshmem;
-mod link;
-mod monitor;
-mod outcome;
+// A module imports only from those that are listed after it. tests/layers.rs checks that.
 mod pair;
-mod peer;
-pub mod queue;
 mod sandbox;
-mod share;
-mod stop;
-mod trace;
-mod tuning;
+
 mod vm;
 
-use std::time::{Duration, Instant};
+mod system;
 
-pub use builder::Builder;
-pub use console::Console;
-pub use error::{Error, ErrorKind};
+mod guest;
+
+mod host;
+mod ivshmem;
+mod peer;
+
+pub mod queue;
+
+mod confinement;
+mod event;
+mod link;
+mod share;
+mod stop;
+
+pub use confinement::Confinement;
 pub use event::{CHANNELS, Event};
+pub use guest::{Builder, Console, Guest, State, Trace};
 pub use host::{Capability, Host, Setting, Virtualization};
 pub use ivshmem::{Broker, BrokerBuilder, Ivshmem, IvshmemActivity, IvshmemPeer};
-pub use link::{Link, Side};
-pub use outcome::Outcome;
+pub use link::Link;
 pub use pair::{Pair, PairBuilder};
 pub use peer::{Activity, HostPeer};
-pub use sandbox::{Confinement, ProcessSandbox};
+pub use sandbox::ProcessSandbox;
 pub use share::Share;
 pub use stop::StopToken;
-pub use tandem_devices::ivshmem::IvshmemStats;
-pub use tandem_devices::mailbox::{
-    MailboxRegisters, MailboxState, MailboxStats, Mode, VectorState,
+pub use system::{
+    MemberVerdict, OutputStream, Process, System, SystemBuilder, SystemLink, Verdict,
 };
-pub use tandem_machine::{MemoryStats, PageFaults, Stats, Tuning};
-pub use trace::Trace;
-pub use vm::{State, Vm};
-
-/// `None` for a timeout too long to matter.
-fn deadline_after(timeout: Duration) -> Option<Instant> {
-    Instant::now().checked_add(timeout)
-}
+#[doc(hidden)]
+pub use system::{ONLY_GUEST, PAIR_LINK, PreparedSystem};
+pub use tandem_devices::ivshmem::IvshmemStats;
+pub use tandem_devices::mailbox::{MailboxRegisters, MailboxState, MailboxStats, VectorState};
+pub use tandem_machine::{MemoryStats, PageFaults, Stats};
+pub use tandem_spec::{Error, ErrorKind, Mode, OnReset, Outcome, Side, Tuning};
+pub use vm::Vm;

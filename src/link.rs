@@ -1,17 +1,28 @@
+//! One end of a mailbox link, before it is joined.
+
+use std::fmt;
 use std::path::PathBuf;
 
-use tandem_link::{LocalLink, Request};
-use tandem_machine::{LinkConfig, Meeting};
+use tandem_link::{End, JoinDeadline, LocalLink, Membership, Request};
+use tandem_sandbox::{Access, Grant};
+use tandem_spec::{MailboxSpec, Mode, Side};
 
-use crate::Mode;
+/// Where the two ends of a link find each other.
+#[derive(Clone, Debug)]
+pub(crate) enum Place {
+    Socket(PathBuf),
+    /// Within this process. A system's links have a name.
+    Local(LocalLink, Option<String>),
+}
 
-/// One of a link's two ends. A guest reads its side from the CFG register.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Side {
-    /// Side 0, which the first end takes unless it names the other.
-    Zero,
-    /// Side 1.
-    One,
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Socket(path) => write!(f, "link {}", path.display()),
+            Self::Local(_, Some(name)) => write!(f, "link {name}"),
+            Self::Local(_, None) => f.write_str("local link"),
+        }
+    }
 }
 
 /// Where two ends meet, and this end's options.
@@ -20,26 +31,30 @@ pub enum Side {
 /// link, so give each guest one.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Link(pub(crate) LinkConfig);
+pub struct Link {
+    pub(crate) place: Place,
+    pub(crate) mode: Mode,
+    pub(crate) request: Request,
+}
 
 impl Link {
     /// The link at a UNIX socket, for ends in any of this user's processes.
     pub fn socket(path: impl Into<PathBuf>) -> Self {
-        Self::at(Meeting::Socket(path.into()))
+        Self::at(Place::Socket(path.into()))
     }
 
     /// A new link within this process, with no socket.
     pub fn local() -> Self {
-        Self::at(Meeting::Local(LocalLink::default()))
+        Self::at(Place::Local(LocalLink::default(), None))
     }
 
-    fn at(meeting: Meeting) -> Self {
-        Self(LinkConfig { meeting, mode: Mode::default(), request: Request::default() })
+    pub(crate) fn at(place: Place) -> Self {
+        Self { place, mode: Mode::default(), request: Request::default() }
     }
 
     /// This end's mode; [`Mode::Both`] by default.
     pub fn mode(mut self, mode: Mode) -> Self {
-        self.0.mode = mode;
+        self.mode = mode;
         self
     }
 
@@ -48,13 +63,50 @@ impl Link {
     /// By default a first end makes 2 MiB, and a second takes what is there. A second end that
     /// names another size is refused.
     pub fn shm_bytes(mut self, size: u64) -> Self {
-        self.0.request.shm_size = Some(size);
+        self.request.shm_size = Some(size);
         self
     }
 
     /// Insists on a side. The end is refused if that side is taken.
     pub fn side(mut self, side: Side) -> Self {
-        self.0.request.side = tandem_link::Side::from_index(side as u32);
+        self.request.side = Some(side);
         self
+    }
+
+    /// `mode` and `shm_size` hold where `spec` names none.
+    #[doc(hidden)]
+    pub fn from_spec(spec: &MailboxSpec, mode: Mode, shm_size: Option<u64>) -> Self {
+        Self {
+            place: Place::Socket(spec.socket.clone()),
+            mode: spec.mode.unwrap_or(mode),
+            request: Request { side: spec.side, shm_size: spec.shm.or(shm_size) },
+        }
+    }
+
+    pub(crate) fn join(&self, deadline: JoinDeadline) -> Result<Membership, tandem_link::Error> {
+        match &self.place {
+            Place::Socket(path) => tandem_link::join(path, self.request, deadline),
+            Place::Local(link, _) => link.join(self.request),
+        }
+    }
+
+    /// Takes the seat of `former` again after a restart.
+    pub(crate) fn rejoin(
+        &self,
+        former: &End,
+        deadline: JoinDeadline,
+    ) -> Result<Membership, tandem_link::Error> {
+        match &self.place {
+            Place::Socket(path) => tandem_link::rejoin(path, former, deadline),
+            Place::Local(link, _) => link.rejoin(former),
+        }
+    }
+
+    /// What joining it needs in a sandbox.
+    pub(crate) fn grant(&self) -> Option<Grant> {
+        match &self.place {
+            Place::Socket(path) => Some(Grant(path.clone(), Access::Socket)),
+            Place::Local(..) => None,
+        }
     }
 }

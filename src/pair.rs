@@ -1,6 +1,12 @@
+//! Two guests on one link: a system whose guests the caller takes over.
+
 use std::time::{Duration, Instant};
 
-use crate::{Builder, Error, Link, Mode, Side, Vm};
+use tandem_spec::{Error, Mode};
+
+use crate::guest::Builder;
+use crate::system::{PAIR_LINK, System, SystemLink};
+use crate::vm::Vm;
 
 /// Two guests in this process, linked without a socket. Dropping it stops both.
 #[derive(Debug)]
@@ -30,10 +36,10 @@ impl Pair {
     /// [`Vm::wait_ready`] for both, within one `timeout`.
     pub fn wait_ready(&self, timeout: Duration) -> Result<(), Error> {
         let started = Instant::now();
-        self.a.wait_ready(timeout).map_err(|error| error.about("a"))?;
+        self.a.wait_ready(timeout).map_err(|error| error.about("guest a"))?;
         self.b
             .wait_ready(timeout.saturating_sub(started.elapsed()))
-            .map_err(|error| error.about("b"))
+            .map_err(|error| error.about("guest b"))
     }
 }
 
@@ -44,7 +50,7 @@ impl PairBuilder {
         self
     }
 
-    /// The size of the shared memory, as in [`Link::shm_bytes`].
+    /// The size of the shared memory, as in [`Link::shm_bytes`](crate::Link::shm_bytes).
     pub fn shm_bytes(mut self, size: u64) -> Self {
         self.shm_bytes = Some(size);
         self
@@ -53,12 +59,15 @@ impl PairBuilder {
     /// Starts both guests. Each [waits for its peers](Builder::wait_for_peers), so neither runs if
     /// the other cannot start.
     pub fn start(&self) -> Result<Pair, Error> {
-        let link = self.shm_bytes.into_iter().fold(Link::local(), Link::shm_bytes);
-        let start = |name, side: Side| {
-            let mut guest = self.guests[side as usize].clone().wait_for_peers(true);
-            guest.0.links.insert(0, link.clone().side(side).mode(self.modes[side as usize]).0);
-            guest.start().map_err(|error| error.about(name))
-        };
-        Ok(Pair { a: start("a", Side::Zero)?, b: start("b", Side::One)? })
+        let link =
+            self.shm_bytes.into_iter().fold(SystemLink::mailbox(["a", "b"]), SystemLink::shm_bytes);
+        let mut system = System::builder().link(PAIR_LINK, link);
+        for ((name, guest), mode) in ["a", "b"].into_iter().zip(&self.guests).zip(self.modes) {
+            let mut guest = guest.clone().wait_for_peers(true);
+            guest.spec.mode = Some(mode);
+            system = system.guest(name, guest);
+        }
+        let [a, b] = system.start_unjudged()?;
+        Ok(Pair { a, b })
     }
 }

@@ -1,14 +1,19 @@
+//! The test itself as one end of a mailbox link.
+
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use tandem_link::{EVENTS, Membership};
+use tandem_link::{EVENTS, JoinDeadline, LinkChange, Membership};
 use tandem_os::EventFlag;
+use tandem_spec::{Error, ErrorKind, Side};
 
+use crate::event::Event;
+use crate::link::Link;
 use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
-use crate::{Error, ErrorKind, Event, Link, Side, deadline_after};
+use crate::stop::deadline_after;
 
 /// Something that [`HostPeer::next`] has seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +27,7 @@ pub enum Activity {
 
 struct Watch {
     /// Whether the other end is there, or why this end cannot follow it any more.
-    attached: Mutex<Result<bool, String>>,
+    attached: Mutex<Result<bool, Error>>,
     changed: Condvar,
     /// The same, for [`HostPeer::next`].
     has_changed: EventFlag,
@@ -56,7 +61,8 @@ impl HostPeer {
     /// Takes a free end of `link`, without waiting for the other. The link's mode does not matter here.
     pub fn join(link: &Link) -> Result<Self, Error> {
         let has_changed = EventFlag::new()?;
-        let end = link.0.join(None, None).map_err(Error::from_machine)?;
+        let end = link.join(JoinDeadline::new(None, &[]));
+        let end = end.map_err(|error| Error::from(error).about(&link.place))?;
         let watch = Arc::new(Watch {
             attached: Mutex::new(Ok(false)),
             changed: Condvar::new(),
@@ -64,10 +70,14 @@ impl HostPeer {
             queues: OpenQueues::default(),
         });
         let observer = watch.clone();
-        end.observe(move |peer| {
-            let is_news = peer.as_ref().map_or(true, |peer| peer.attachments > 0);
-            *observer.attached.lock() =
-                peer.map(|peer| peer.attached).map_err(|error| error.to_string());
+        end.observe(move |change| {
+            let (attached, is_news) = match change {
+                LinkChange::Peer(peer) => (Ok(peer.attached), peer.attachments > 0),
+                LinkChange::Failed(error) => (Err(Error::from_cause(ErrorKind::Link, error)), true),
+                // Its signals wait only in the eventfds, which the end has emptied.
+                LinkChange::PeerRestarting => return,
+            };
+            *observer.attached.lock() = attached;
             observer.changed.notify_all();
             observer.queues.wake();
             if is_news {
@@ -79,12 +89,18 @@ impl HostPeer {
 
     /// This end's side.
     pub fn side(&self) -> Side {
-        if self.end.side().index() == 0 { Side::Zero } else { Side::One }
+        self.end.side()
     }
 
     /// Whether the other end is there.
     pub fn is_attached(&self) -> bool {
         *self.watch.attached.lock() == Ok(true)
+    }
+
+    /// How many times the other end has attached. A restart can be over before
+    /// [`is_attached`](Self::is_attached) is asked, but it always shows here.
+    pub fn attachments(&self) -> u64 {
+        self.end.peer().attachments
     }
 
     /// Waits until the other end is there. Its guest may still be booting; signals wait for it.
@@ -180,12 +196,9 @@ impl HostPeer {
             let doorbell = self.watch.attached.lock().is_ok().then(|| peer.signal(data).clone());
             Remote { is_attached: peer.attached && doorbell.is_some(), doorbell }
         });
-        let side = match self.side() {
-            Side::Zero => tandem_queue::Side::Zero,
-            Side::One => tandem_queue::Side::One,
-        };
         let (memory, incoming) = (self.end.memory(), self.end.incoming(data).clone());
-        Wiring { memory, side, open: &self.watch.queues, incoming, remote }.open(channel)
+        Wiring { memory, side: self.side(), open: &self.watch.queues, incoming, remote }
+            .open(channel)
     }
 
     /// Empties `channel`'s queue, also a corrupt one. Neither end may have it open.
@@ -194,12 +207,12 @@ impl HostPeer {
     }
 
     fn memory(&self, offset: usize, count: usize) -> Result<vm_memory::VolatileSlice<'_>, Error> {
-        Error::check_range(offset, count, self.shm_bytes())?;
+        queue::check_range(offset, count, self.shm_bytes())?;
         self.end
             .memory()
             .bytes()
             .subslice(offset, count)
-            .map_err(|error| Error::new(ErrorKind::Config, error))
+            .map_err(|error| Error::from_cause(ErrorKind::Config, error))
     }
 
     fn wait_until_attached_is(
@@ -224,8 +237,7 @@ impl HostPeer {
         awaited: &dyn fmt::Display,
         timeout: Duration,
     ) -> Result<(), Error> {
-        let attached =
-            self.watch.attached.lock().clone().map_err(|why| Error::new(ErrorKind::Link, why))?;
+        let attached = self.watch.attached.lock().clone()?;
         if deadline.is_none_or(|at| Instant::now() < at) {
             return Ok(());
         }

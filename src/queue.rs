@@ -21,8 +21,9 @@ use tandem_link::{CHANNELS, SharedMemory};
 use tandem_os::EventFlag;
 pub use tandem_queue::{Error, Message, Policy, Poller, Slot};
 use tandem_queue::{LinkNews, Platform, Region, Side};
+use tandem_spec::{ErrorKind, Size};
 
-use crate::{ErrorKind, Event};
+use crate::event::Event;
 
 /// One end of a channel, from [`HostPeer::queue`](crate::HostPeer::queue) or
 /// [`IvshmemPeer::queue`](crate::IvshmemPeer::queue).
@@ -40,7 +41,7 @@ impl OpenQueues {
 
 /// The other end of a channel, as it is at one moment.
 pub(crate) struct Remote {
-    /// Another one for each peer, which is how a queue knows that one has left.
+    /// Each peer has its own, so a queue can tell from it that its peer was replaced.
     pub(crate) doorbell: Option<Arc<EventFlag>>,
     pub(crate) is_attached: bool,
 }
@@ -55,8 +56,9 @@ pub(crate) struct Wiring<'a> {
 }
 
 impl<'a> Wiring<'a> {
-    pub(crate) fn open(self, channel: usize) -> Result<Queue<'a>, crate::Error> {
-        let (region, side) = (region(self.memory, channel)?, self.side);
+    pub(crate) fn open(self, channel: usize) -> Result<Queue<'a>, tandem_spec::Error> {
+        // SAFETY: the region goes into a `Queue<'a>`, whose doorbells borrow the memory for `'a`.
+        let (region, side) = (unsafe { region(self.memory, channel) }?, self.side);
         let link_changed = Arc::new(EventFlag::new()?);
         match &mut self.open.0.lock()[channel] {
             Some(_) => return Err(in_use(channel)),
@@ -72,28 +74,52 @@ pub(crate) fn wipe(
     memory: &SharedMemory,
     open: &OpenQueues,
     channel: usize,
-) -> Result<(), crate::Error> {
-    let region = region(memory, channel)?;
-    open.0.lock()[channel].is_none().then(|| region.wipe()).ok_or_else(|| in_use(channel))
+) -> Result<(), tandem_spec::Error> {
+    // SAFETY: the region is used only within this call.
+    let region = unsafe { region(memory, channel) }?;
+    let open = open.0.lock();
+    if open[channel].is_some() {
+        return Err(in_use(channel));
+    }
+    region.wipe();
+    Ok(())
 }
 
-fn in_use(channel: usize) -> crate::Error {
-    crate::Error::new(ErrorKind::Config, format!("the queue of channel {channel} is open"))
+fn in_use(channel: usize) -> tandem_spec::Error {
+    tandem_spec::Error::new(ErrorKind::Config, format!("the queue of channel {channel} is open"))
 }
 
-/// The caller keeps `memory` borrowed for as long as the region lives.
-fn region(memory: &SharedMemory, channel: usize) -> Result<Region, crate::Error> {
+/// Refuses `count` bytes at `offset` that do not lie within a shared memory of `size` bytes.
+pub(crate) fn check_range(
+    offset: usize,
+    count: usize,
+    size: u64,
+) -> Result<(), tandem_spec::Error> {
+    if offset.checked_add(count).is_some_and(|end| end as u64 <= size) {
+        return Ok(());
+    }
+    let why =
+        format!("{count} bytes at {offset} are not within the {} of shared memory", Size(size));
+    Err(tandem_spec::Error::config(why))
+}
+
+/// The part of `memory` that holds `channel`'s queue.
+///
+/// # Safety
+///
+/// A region has no lifetime. The caller must not use it after `memory` is dropped.
+unsafe fn region(memory: &SharedMemory, channel: usize) -> Result<Region, tandem_spec::Error> {
     Event::Data(channel).checked()?;
     if !memory.is_sealed() {
         let why = "a queue needs memory that no peer can shrink, such as `tandem broker` gives";
-        return Err(crate::Error::new(ErrorKind::Link, why));
+        return Err(tandem_spec::Error::new(ErrorKind::Link, why));
     }
     let bytes = memory.bytes();
-    // SAFETY: the mapping lives as long as `memory` and cannot shrink, and it is only ever reached
-    // through pointers.
+    // SAFETY: the caller keeps the mapping alive, its seal keeps it from shrinking, and it is only
+    // ever reached through pointers.
     let whole = unsafe { Region::new(bytes.ptr_guard_mut().as_ptr(), bytes.len()) };
     whole.and_then(|whole| whole.channel(channel)).map_err(|_| {
-        crate::Error::new(ErrorKind::Config, "queues need a shared memory of 8 KiB or more")
+        tandem_spec::Error::new(ErrorKind::Config, "queues need a shared memory of 8 KiB or more")
     })
 }
 
@@ -123,7 +149,9 @@ impl Platform for Doorbells<'_> {
 
     fn ring(&mut self) {
         self.rung += 1;
-        (self.wiring.remote)().doorbell.inspect(|doorbell| doorbell.raise());
+        if let Some(doorbell) = (self.wiring.remote)().doorbell {
+            doorbell.raise();
+        }
     }
 
     fn collect(&mut self) -> LinkNews {
@@ -155,17 +183,5 @@ impl Platform for Doorbells<'_> {
 impl Drop for Doorbells<'_> {
     fn drop(&mut self) {
         self.wiring.open.0.lock()[self.channel] = None;
-    }
-}
-
-impl From<Error> for crate::Error {
-    fn from(error: Error) -> Self {
-        let kind = match error {
-            Error::TimedOut => ErrorKind::TimedOut,
-            Error::PeerGone => ErrorKind::PeerGone,
-            Error::BadRegion | Error::TooLarge { .. } => ErrorKind::Config,
-            _ => ErrorKind::Corrupt,
-        };
-        Self::new(kind, error)
     }
 }

@@ -1,11 +1,14 @@
-use std::fmt;
-use std::os::fd::AsFd;
+//! Confining a whole process.
+
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use tandem_sandbox::{Access, Grant};
+use tandem_sandbox::{Access, Grant, Sandbox};
+use tandem_spec::Error;
 
-use crate::{BrokerBuilder, Builder, Error, ErrorKind};
+use crate::confinement::Confinement;
+use crate::guest::Builder;
+use crate::ivshmem::BrokerBuilder;
+use crate::system::PreparedSystem;
 
 /// Confines a whole process that does nothing but run guests, as the command line does. In any
 /// other program, use [`Builder::sandbox`], which leaves your own threads alone.
@@ -16,7 +19,14 @@ pub struct ProcessSandbox(Vec<Grant>);
 impl ProcessSandbox {
     /// Allows the files that `guest` needs.
     pub fn guest(mut self, guest: &Builder) -> Self {
-        self.0.extend(guest.0.grants());
+        self.0.extend(guest.grants());
+        self
+    }
+
+    /// Allows the files that `system` needs.
+    #[doc(hidden)]
+    pub fn system(mut self, system: &PreparedSystem) -> Self {
+        self.0.extend(system.grants());
         self
     }
 
@@ -40,40 +50,8 @@ impl ProcessSandbox {
 
     /// There is no way back. Call it while the process has one thread.
     pub fn enter(self) -> Result<Confinement, Error> {
-        let sandbox = new_sandbox(&self.0)?;
-        sandbox.clone().enter().map_err(cannot_confine)?;
+        let sandbox = Sandbox::new(&self.0)?;
+        sandbox.clone().enter()?;
         Ok(Confinement(sandbox))
-    }
-}
-
-pub(crate) fn new_sandbox(grants: &[Grant]) -> Result<Arc<tandem_sandbox::Sandbox>, Error> {
-    tandem_sandbox::Sandbox::new(grants).map_err(cannot_confine)
-}
-
-fn cannot_confine(error: std::io::Error) -> Error {
-    Error::new(ErrorKind::Host, format!("cannot set up the sandbox: {error}"))
-}
-
-/// A sandbox that is in force. A forbidden call in it ends each of its guests.
-#[derive(Clone)]
-pub struct Confinement(pub(crate) Arc<tandem_sandbox::Sandbox>);
-
-impl Confinement {
-    /// Fails, naming the call, if a forbidden one was tried.
-    pub fn check(&self) -> Result<(), Error> {
-        self.0.violation().map_or(Ok(()), |why| Err(Error::new(ErrorKind::Host, why)))
-    }
-}
-
-/// Readable once a forbidden call was tried.
-impl AsFd for Confinement {
-    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl fmt::Debug for Confinement {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Confinement").field(&self.0.violation()).finish()
     }
 }

@@ -1,6 +1,8 @@
+//! A host folder in a guest.
+
 use std::path::PathBuf;
 
-use tandem_machine::ShareConfig;
+use tandem_spec::ShareSpec;
 
 /// A host folder that a Linux guest mounts over virtio-9p.
 ///
@@ -8,12 +10,12 @@ use tandem_machine::ShareConfig;
 /// make symbolic links, devices or set-uid files there, nor open devices and FIFOs.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Share(pub(crate) ShareConfig);
+pub struct Share(pub(crate) ShareSpec);
 
 impl Share {
     /// Shares `folder` for reading and writing, at the path that it has on the host.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self(ShareConfig { folder: folder.into(), mount_point: None, read_only: false })
+        Self(ShareSpec { folder: folder.into(), mount_point: None, read_only: false })
     }
 
     /// Mounts it at this absolute path in the guest.

@@ -1,7 +1,7 @@
 //! The control socket's requests, and the agent's frames. Both parsers are private to their crate.
 
 #[expect(dead_code, reason = "the library uses the rest")]
-#[path = "../../src/agent.rs"]
+#[path = "../../src/guest/agent.rs"]
 mod agent;
 #[path = "../../src/cli/request.rs"]
 mod request;
@@ -17,7 +17,7 @@ use tandem_machine::AgentPorts;
 use tandem_os::EventFlag;
 
 use crate::input::Input;
-use agent::{Agent, Fault};
+use agent::{Agent, AgentError};
 
 /// What is accepted must come back the same through JSON.
 pub fn control(bytes: &[u8]) -> bool {
@@ -25,6 +25,7 @@ pub fn control(bytes: &[u8]) -> bool {
         r#"{"command": "inject", "channel": 3, "event": "tx_done", "word": 51966, "mailbox": 0}"#,
         "\u{feff}{\"command\":\"status\"}\r\n\n",
         "{\"command\":\"stop\"}\n",
+        "{\"command\":\"restart\",\"guest\":\"mcu\"}\n",
     ];
     let (input, mut text) = (&mut Input(bytes), Vec::new());
     for _ in 0..=input.below(4) {
@@ -43,10 +44,10 @@ pub fn control(bytes: &[u8]) -> bool {
 
 /// A command is over only at a status that bears its secret ID, and a broken channel stays broken.
 pub fn exec_channel(bytes: &[u8]) -> bool {
-    let (input, news) = (&mut Input(bytes), Arc::new(EventFlag::new().unwrap()));
-    let streams = [(); 2].map(|()| Stream::new(false, Some(news.clone())));
+    let (input, readable) = (&mut Input(bytes), Arc::new(EventFlag::new().unwrap()));
+    let streams = [(); 2].map(|()| Stream::new(false, Some(readable.clone())));
     let port = SerialPort::new(Arc::new(FakeHost::default()), 3, streams[1].clone(), false);
-    let mut agent = Agent::new(AgentPorts { streams, news });
+    let mut agent = Agent::new(AgentPorts { streams, readable });
     let say = |bytes: &[u8]| bytes.iter().for_each(|&byte| port.write(0, &[byte]).unwrap());
     let register = |offset| {
         let mut value = [0];
@@ -82,7 +83,7 @@ pub fn exec_channel(bytes: &[u8]) -> bool {
                 assert!(!is_broken && said.windows(12).any(|it| it == status));
                 return true;
             }
-            Err(Fault::Broken(_)) => is_broken = true,
+            Err(AgentError::Broken(_)) => is_broken = true,
             Err(_) => assert!(!is_broken),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use tandem_machine::{Config, Error};
+use tandem_spec::{ErrorKind, GuestSpec};
 
 use crate::input::Input;
 
@@ -51,10 +51,15 @@ pub fn kernel(bytes: &[u8]) -> bool {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(if input.one_in(16) { input.0 } else { &content }).unwrap();
     let initrd = input.one_in(2).then(|| file.path().into());
-    let config = Config { memory: 4 * MIB, initrd, ..Config::new(file.path().into()) };
-    match config.try_load() {
+    let kernel = Some(file.path().into());
+    match tandem_machine::try_load(&GuestSpec {
+        kernel,
+        initrd,
+        memory: Some(4 * MIB),
+        ..GuestSpec::default()
+    }) {
         Ok(()) => true,
-        Err(Error::Input { .. } | Error::Config(_)) => false,
+        Err(error) if matches!(error.kind(), ErrorKind::Image | ErrorKind::Config) => false,
         Err(error) => panic!("{error}"),
     }
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use tandem_devices::fake::{FakeHost, FakeLoop};
-use tandem_devices::mailbox::{Mailbox, Mode, Tracer};
+use tandem_devices::mailbox::{Mailbox, Observer, Observers};
 use tandem_devices::pci::{Control, Function};
 use tandem_link::{Event, LocalLink, Membership, Request};
+use tandem_spec::Mode;
 
 use crate::input::Input;
 
@@ -203,11 +204,12 @@ impl Rig {
 pub fn mailbox(bytes: &[u8]) -> bool {
     let input = &mut Input(bytes);
     let mode = input.pick(&[Mode::Simple, Mode::Receive, Mode::Both]);
-    let tracer = input.one_in(3).then(|| Arc::new(|_| {}) as Tracer);
-    let (host, link, mut events) =
+    let observers =
+        Observers(Vec::from_iter(input.one_in(3).then(|| Arc::new(|_| {}) as Observer)));
+    let (host, link, events) =
         (Arc::new(FakeHost::default()), LocalLink::default(), FakeLoop::default());
     let end = link.join(Request::default()).unwrap();
-    let device = Mailbox::new(host.clone(), &mut events, end.clone(), mode, tracer).unwrap();
+    let device = Mailbox::new(host.clone(), &events, end.clone(), mode, observers).unwrap();
     // Each vector's message is its number.
     (0..17u8).for_each(|it| device.write_bar(1, 16 * u64::from(it) + 8, &[it, 0, 0, 0]).unwrap());
     let is_simple = mode == Mode::Simple;

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use tandem_devices::bus::{Bus, Device, Space};
 use tandem_devices::fake::{FakeHost, FakeLoop};
 use tandem_devices::ivshmem::Ivshmem;
-use tandem_devices::mailbox::{Mailbox, Mode};
+use tandem_devices::mailbox::{Mailbox, Observers};
 use tandem_devices::pci::{Control, Function, Root, Windows};
 use tandem_link::ivshmem::{Broker, BrokerOptions, Client};
 use tandem_link::{JoinDeadline, LocalLink, Membership, Request};
+use tandem_spec::Mode;
 
 use crate::input::Input;
 
@@ -18,7 +19,11 @@ const WINDOW: u32 = 3 << 30;
 
 fn new_mailbox(host: &Arc<FakeHost>, mode: Mode) -> (Arc<Mailbox>, Membership) {
     let end = LocalLink::default().join(Request { shm_size: Some(8192), side: None }).unwrap();
-    (Mailbox::new(host.clone(), &mut FakeLoop::default(), end.clone(), mode, None).unwrap(), end)
+    (
+        Mailbox::new(host.clone(), &FakeLoop::default(), end.clone(), mode, Observers::default())
+            .unwrap(),
+        end,
+    )
 }
 
 /// Two mailboxes whose BARs move and collide. Turning decoding off must undo everything.
@@ -115,18 +120,13 @@ pub fn ivshmem_registers(bytes: &[u8]) -> bool {
     let (input, host, folder) =
         (&mut Input(bytes), Arc::new(FakeHost::default()), tempfile::tempdir().unwrap());
     let path = folder.path().join("socket");
-    let options = BrokerOptions {
-        shm_size: Some(4096),
-        vectors: 2,
-        memory_file: None,
-        on_refusal: Arc::new(|_| {}),
-    };
+    let options = BrokerOptions { shm_size: Some(4096), vectors: 2, ..BrokerOptions::default() };
     let _broker = Broker::start(&path, options).unwrap();
     let [other, own] =
-        [(); 2].map(|()| Client::join(&path, 2, JoinDeadline::new(None, None)).unwrap());
+        [(); 2].map(|()| Client::join(&path, 2, JoinDeadline::new(None, &[])).unwrap());
     let targets = [0, 1].map(|vector| own.doorbell(other.id(), vector).unwrap());
-    let mut events = FakeLoop::default();
-    let device = Ivshmem::new(host.clone(), &events, own.clone(), input.pick(&MODES));
+    let events = Arc::new(FakeLoop::default());
+    let device = Ivshmem::new(host.clone(), events.clone(), own.clone(), input.pick(&MODES));
     let mut has_rung = false;
     while input.has_more() {
         let (bar, any, mut data) = (input.below(2), input.below(0x1000), input.access());

@@ -107,7 +107,8 @@ pub fn share(bytes: &[u8]) -> bool {
     thread.unwrap().join().unwrap();
 
     let replies = Vec::from_iter(replies);
-    assert_eq!((sandbox.violation(), protected()), (None, before));
+    sandbox.check().unwrap();
+    assert_eq!(protected(), before);
     assert!(!replies.concat().windows(SECRET.len()).any(|bytes| bytes == SECRET));
     replies.iter().any(|reply| reply[4] == OPENED)
 }

@@ -56,11 +56,13 @@ fn serve(
     messages: impl FnOnce(&UnixListener) -> Vec<Message>,
     join: impl FnOnce(&Path, JoinDeadline) -> bool + Send,
 ) -> bool {
-    let (folder, stop) = (tempfile::tempdir().unwrap(), EventFlag::new().unwrap());
+    let (folder, stop) =
+        (tempfile::tempdir().unwrap(), std::sync::Arc::new(EventFlag::new().unwrap()));
     let path = folder.path().join("socket");
     let listener = UnixListener::bind(&path).unwrap();
     std::thread::scope(|scope| {
-        let joiner = scope.spawn(|| join(&path, JoinDeadline::new(None, Some(&stop))));
+        let joiner =
+            scope.spawn(|| join(&path, JoinDeadline::new(None, std::slice::from_ref(&stop))));
         let (stream, _) = listener.accept().unwrap();
         for (bytes, fds) in messages(&listener) {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(100))];
@@ -85,7 +87,7 @@ fn serve(
 /// Both directions: a newcomer meets an impostor, and an end meets a babbling caller and then a real one.
 pub fn link_greeting(bytes: &[u8]) -> bool {
     let input = &mut Input(bytes);
-    let (folder, patience) = (tempfile::tempdir().unwrap(), JoinDeadline::new(None, None));
+    let (folder, patience) = (tempfile::tempdir().unwrap(), JoinDeadline::new(None, &[]));
     let path = folder.path().join("socket");
     let _end = tandem_link::join(&path, Request::default(), patience).unwrap();
     let (mut caller, mut said) =

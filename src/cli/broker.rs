@@ -6,11 +6,12 @@ use std::sync::mpsc;
 
 use clap::Args;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tandem::{Broker, BrokerBuilder, ProcessSandbox};
+use tandem::{Broker, BrokerBuilder, Outcome, ProcessSandbox};
+use tandem_spec::values;
 
 use crate::sandbox::SandboxOptions;
-use crate::status::{CommandResult, Verdict};
-use crate::{signals, stdio, values};
+use crate::status::CommandResult;
+use crate::{signals, stdio};
 
 #[derive(Args)]
 pub struct Options {
@@ -29,10 +30,10 @@ pub struct Options {
     sandbox: SandboxOptions,
 }
 
-enum News {
+enum Message {
     Refusal(tandem::Error),
     Violation,
-    End(Verdict),
+    End(Outcome),
 }
 
 pub fn main(options: &Options) -> CommandResult {
@@ -41,9 +42,11 @@ pub fn main(options: &Options) -> CommandResult {
     let builder = options.memory_file.iter().fold(builder, BrokerBuilder::memory_file);
     let confinement = options.sandbox.enter(ProcessSandbox::default().broker(&builder))?;
     // The broker's thread must not wait for standard error, so a refusal may go unsaid.
-    let (sender, news) = mpsc::sync_channel(16);
+    let (sender, messages) = mpsc::sync_channel(16);
     let on_signal = sender.clone();
-    signals::watch(move |signal| _ = on_signal.send(News::End(Verdict::signalled(signal))))?;
+    signals::watch(move |signal| {
+        _ = on_signal.send(Message::End(Outcome::Signalled(signal as i32)))
+    })?;
     if let Some(confinement) = confinement {
         let on_violation = sender.clone();
         stdio::spawn("sandbox", move || {
@@ -53,16 +56,17 @@ pub fn main(options: &Options) -> CommandResult {
                     PollTimeout::NONE,
                 );
             }
-            let _ = on_violation.send(News::Violation);
+            let _ = on_violation.send(Message::Violation);
         })?;
     }
-    let _broker = builder.on_refusal(move |why| _ = sender.try_send(News::Refusal(why))).start()?;
+    let _broker =
+        builder.on_refusal(move |why| _ = sender.try_send(Message::Refusal(why))).start()?;
     stdio::say(&format!("serving ivshmem at {}", options.socket.display()));
     loop {
-        match news.recv()? {
-            News::Refusal(why) => stdio::say(&format!("a client was {why}")),
-            News::Violation => crate::sandbox::check()?,
-            News::End(verdict) => return Ok(verdict.status),
+        match messages.recv()? {
+            Message::Refusal(why) => stdio::say(&format!("a client was {why}")),
+            Message::Violation => crate::sandbox::check()?,
+            Message::End(outcome) => return Ok(outcome.exit_status()),
         }
     }
 }

@@ -6,31 +6,41 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use tandem_spec::status;
 
-use crate::request::Request;
-use crate::status::{self, CommandResult};
+use crate::request::{Action, Request};
+use crate::status::CommandResult;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct Options {
     /// The socket that was given to --control
     socket: PathBuf,
+    /// Which guest of a pair or a system; restart and inject need one, the others are else for all
+    #[arg(long, global = true, value_name = "NAME")]
+    guest: Option<String>,
     /// Without one, JSON requests are read from standard input, one a line
     #[command(subcommand)]
-    request: Option<Request>,
+    action: Option<Action>,
 }
 
-pub fn main(options: &Options) -> CommandResult {
+pub fn main(options: Options) -> CommandResult {
     let failed =
         |why: &dyn std::fmt::Display| format!("control socket {}: {why}", options.socket.display());
     let stream: UnixStream =
         tandem_link::connect_private(&options.socket).map_err(|error| failed(&error))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    let requests: Box<dyn Iterator<Item = io::Result<String>>> = match &options.request {
-        Some(request) => Box::new([Ok(serde_json::to_string(request)?)].into_iter()),
-        None => Box::new(io::stdin().lines()),
-    };
+    stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+    let requests: Box<dyn Iterator<Item = io::Result<String>>> =
+        match (options.action, options.guest) {
+            (Some(action), guest) => {
+                Box::new([Ok(serde_json::to_string(&Request { guest, action })?)].into_iter())
+            }
+            (None, Some(_)) => {
+                return Err("--guest needs a command; a JSON request has a field \"guest\"".into());
+            }
+            (None, None) => Box::new(io::stdin().lines()),
+        };
     let (mut answers, mut status) = (BufReader::new(&stream), status::SUCCESS);
     for request in requests {
         let request = request?;
@@ -38,7 +48,7 @@ pub fn main(options: &Options) -> CommandResult {
             continue;
         }
         (&stream).write_all((request + "\n").as_bytes()).map_err(|error| failed(&error))?;
-        // Another server may never end a line.
+        // If this is some other server, it may never end a line, so the first byte is checked first.
         let is_json = answers
             .fill_buf()
             .map_err(|error| failed(&format!("no answer: {error}")))?

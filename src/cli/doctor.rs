@@ -3,16 +3,17 @@
 use std::io::{self, Write};
 
 use tandem::{Host, Setting, Virtualization};
+use tandem_spec::status;
 
-use crate::status::{self, CommandResult};
+use crate::status::CommandResult;
 
 pub fn main() -> CommandResult {
-    let (report, status) = report(Host::probe().map_err(|error| error.to_string()));
+    let (report, status) = report(Host::probe());
     io::stdout().write_all(report.as_bytes())?;
     Ok(status)
 }
 
-fn report(host: Result<Host, String>) -> (String, u8) {
+fn report(host: Result<Host, tandem::Error>) -> (String, u8) {
     let host = match host {
         Ok(host) => host,
         Err(why) => {
@@ -58,7 +59,7 @@ mod tests {
 
     #[test]
     fn what_is_missing_comes_with_a_remedy_and_a_failure() {
-        let (text, status) = report(Err("cannot open /dev/kvm".into()));
+        let (text, status) = report(Err(tandem::Error::config("cannot open /dev/kvm")));
         assert!(text.contains("KVM: none") && text.contains("scripts/with-kvm"), "{text}");
         assert_eq!(status, status::FAILED);
 

@@ -3,28 +3,25 @@
 mod broker;
 mod ctl;
 mod doctor;
-mod exec;
-mod guest_options;
+mod guest;
 mod pair;
 mod peer;
 mod pingpong;
-mod report_file;
 mod request;
 mod run;
 mod sandbox;
+mod session;
 mod signals;
 mod status;
 mod stdio;
-mod supervision;
 mod terminal;
-mod tuning;
-mod values;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+use tandem_spec::status::{FAILED, SUCCESS};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,9 +31,28 @@ Examples:
     tandem --kernel bzImage --mbox-peer mbox.sock
   Test a module that was built in this folder:
     tandem --kernel bzImage --share . --exec 'insmod my.ko && ./test.sh' --timeout 2m
+  Judge firmware by its console:
+    tandem --kernel firmware.elf --expect 'self-test passed' --fail-on FATAL --timeout 10
 
-Exit status: 0 power-off or reset, the command's with --exec, 2 wrong usage, 123 the guest
-crashed, 124 timeout, 125 Tandem or the host failed, 128+n ended by signal n.";
+Exit status: 0 power-off or reset, the command's with --exec, 2 wrong usage, 122 not what was
+expected, 123 the guest crashed, 124 timeout, 125 Tandem or the host failed, 128+n ended by signal n.";
+
+const RUN_EXAMPLES: &str = "\
+A system file:
+  version = 1
+  timeout = \"2m\"
+
+  [guest.host]        # a guest's keys are the options of `tandem --kernel`
+  kernel = \"bzImage\"
+  exec = \"./run-tests\"
+  share = [\".\"]
+
+  [guest.mcu]
+  kernel = \"firmware.elf\"
+  on_reset = \"restart\"
+
+  [link.control]      # or with kind = \"ivshmem\"
+  guests = [\"host\", \"mcu\"]";
 
 const PAIR_EXAMPLES: &str = "\
 Examples:
@@ -54,6 +70,7 @@ const CTL_EXAMPLES: &str = "\
 Examples:
   tandem ctl ctl.sock vectors
   tandem ctl ctl.sock inject 3 --word 0xcafe
+  tandem ctl ctl.sock restart --guest mcu
   echo '{\"command\": \"pause\"}' | tandem ctl ctl.sock";
 
 /// Boots guests on KVM and links them through a PCI mailbox
@@ -65,11 +82,14 @@ struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    run: run::Options,
+    guest: guest::Options,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the system of guests, links and processes that a file describes
+    #[command(after_help = RUN_EXAMPLES)]
+    Run(run::Options),
     /// Measure round trips between two VMM processes, in each mode
     Pingpong(pingpong::Options),
     /// Run two linked guests, and fail if either fails
@@ -80,7 +100,7 @@ enum Command {
     Peer(peer::Options),
     /// Serve ivshmem peers, Tandem and QEMU alike
     Broker(broker::Options),
-    /// Inspect or poke a guest that runs with --control
+    /// Inspect, poke or restart a guest that runs with --control
     #[command(after_help = CTL_EXAMPLES)]
     Ctl(ctl::Options),
     /// Say what this host can run, and how to make it faster
@@ -89,7 +109,7 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the man page of tandem, or of one of its commands
     Man {
-        #[arg(value_parser = ["pingpong", "pair", "peer", "broker", "ctl", "doctor"])]
+        #[arg(value_parser = ["run", "pingpong", "pair", "peer", "broker", "ctl", "doctor"])]
         command: Option<String>,
     },
 }
@@ -99,19 +119,20 @@ fn main() -> ExitCode {
     // ivshmem takes a descriptor for each vector of each peer. Nothing here uses select().
     let _ = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
     let result = match cli.command {
-        None => run::main(&cli.run),
+        None => guest::main(cli.guest),
+        Some(Command::Run(options)) => run::main(&options),
         Some(Command::Pingpong(options)) => pingpong::main(&options),
-        Some(Command::Pair(options)) => pair::main(&options),
+        Some(Command::Pair(options)) => pair::main(*options),
         Some(Command::Peer(options)) => peer::main(&options),
         Some(Command::Broker(options)) => broker::main(&options),
-        Some(Command::Ctl(options)) => ctl::main(&options),
+        Some(Command::Ctl(options)) => ctl::main(options),
         Some(Command::Doctor) => doctor::main(),
         Some(Command::Completions { shell }) => print_completions(shell),
         Some(Command::Man { command }) => print_man_page(command.as_deref()),
     };
     ExitCode::from(result.unwrap_or_else(|failure| {
         stdio::say(&failure.to_string());
-        status::FAILED
+        FAILED
     }))
 }
 
@@ -119,7 +140,7 @@ fn print_completions(shell: clap_complete::Shell) -> status::CommandResult {
     // The generator panics if its writer fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "tandem", &mut script);
-    Ok(std::io::stdout().write_all(&script).map(|()| status::SUCCESS)?)
+    Ok(std::io::stdout().write_all(&script).map(|()| SUCCESS)?)
 }
 
 fn print_man_page(name: Option<&str>) -> status::CommandResult {
@@ -129,5 +150,5 @@ fn print_man_page(name: Option<&str>) -> status::CommandResult {
     Ok(clap_mangen::Man::new(command.clone())
         .source(concat!("tandem ", env!("CARGO_PKG_VERSION")))
         .render(&mut std::io::stdout())
-        .map(|()| status::SUCCESS)?)
+        .map(|()| SUCCESS)?)
 }

@@ -7,10 +7,19 @@ use serde::{Deserialize, Serialize};
 
 const LONGEST_REQUEST: u64 = 4096;
 
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    /// Which guest of a system it is for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guest: Option<String>,
+    #[serde(flatten)]
+    pub action: Action,
+}
+
 // The empty braces make serde refuse unknown fields there too.
 #[derive(Debug, PartialEq, Subcommand, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
-pub enum Request {
+pub enum Action {
     /// Whether the guest runs, and which links have a peer
     Status {},
     /// The registers of each mailbox and each vCPU; looking consumes nothing
@@ -23,6 +32,8 @@ pub enum Request {
     Pause {},
     /// Let it go on
     Resume {},
+    /// Boot the guest again, on the same links
+    Restart {},
     /// End the run, with status 143
     Stop {},
     /// Deliver an event as if the peer had signalled it
@@ -56,9 +67,8 @@ pub enum EventKind {
 
 /// A message word, in decimal or after `0x`.
 pub fn word(text: &str) -> Result<u32, String> {
-    let hex = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-    let word = hex.map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16));
-    word.map_err(|_| format!("{text:?} is not a 32-bit word such as 42 or 0xcafe"))
+    tandem_spec::values::number(text)
+        .ok_or_else(|| format!("{text:?} is not a 32-bit word such as 42 or 0xcafe"))
 }
 
 /// Each request in `stream`, or what is wrong with it. One that is too long is the last.

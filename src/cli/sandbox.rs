@@ -5,8 +5,6 @@ use std::sync::OnceLock;
 use clap::Args;
 use tandem::{Confinement, ProcessSandbox};
 
-use crate::status::CommandResult;
-
 static CONFINEMENT: OnceLock<Confinement> = OnceLock::new();
 
 #[derive(Args)]
@@ -18,12 +16,12 @@ pub struct SandboxOptions {
 
 impl SandboxOptions {
     /// Call before any thread exists.
-    pub fn enter(&self, sandbox: ProcessSandbox) -> CommandResult<Option<Confinement>> {
+    pub fn enter(&self, sandbox: ProcessSandbox) -> Result<Option<Confinement>, tandem::Error> {
         if self.no_sandbox {
             return Ok(None);
         }
         let confinement =
-            sandbox.enter().map_err(|error| format!("{error}; --no-sandbox runs without"))?;
+            sandbox.enter().map_err(|error| error.followed_by("; --no-sandbox runs without"))?;
         Ok(Some(CONFINEMENT.get_or_init(|| confinement).clone()))
     }
 }

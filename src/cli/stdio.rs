@@ -8,15 +8,13 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::status::Verdict;
-use crate::supervision::Reporter;
 use crate::terminal::{self, EscapeKey};
 
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     std::thread::Builder::new().name(format!("tandem-{name}")).spawn(work).map(drop)
 }
 
-/// Tandem's own word, on standard error.
+/// Prints one of Tandem's own messages on standard error.
 pub fn say(message: &str) {
     write_errors(format!("tandem: {message}\n"));
 }
@@ -39,7 +37,7 @@ pub fn write_errors(text: String) {
 pub struct Raw<F>(pub F);
 
 impl<F: AsFd> Raw<F> {
-    fn patiently(
+    fn retrying(
         &self,
         ready: PollFlags,
         mut call: impl FnMut(BorrowedFd) -> nix::Result<usize>,
@@ -57,35 +55,18 @@ impl<F: AsFd> Raw<F> {
 
 impl<F: AsFd> Read for Raw<F> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.patiently(PollFlags::POLLIN, |fd| nix::unistd::read(fd, into))
+        self.retrying(PollFlags::POLLIN, |fd| nix::unistd::read(fd, into))
     }
 }
 
 impl<F: AsFd> Write for Raw<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.patiently(PollFlags::POLLOUT, |fd| nix::unistd::write(fd, bytes))
+        self.retrying(PollFlags::POLLOUT, |fd| nix::unistd::write(fd, bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-/// Copies a console to its end, and ends the run if that fails.
-pub fn pass_console(console: impl Read, to: impl Write, reporter: &Reporter) {
-    copy_console(console, to).unwrap_or_else(|error| reporter.interrupt(Verdict::unwritten(error)));
-}
-
-/// A UART gives a byte at a time, so a stream of them is gathered.
-fn copy_console(mut console: impl Read, mut to: impl Write) -> io::Result<()> {
-    let mut bytes = vec![0; 16 << 10];
-    while let count @ 1.. = console.read(&mut bytes)? {
-        to.write_all(&bytes[..count])?;
-        if count < 1024 {
-            std::thread::sleep(Duration::from_micros(500));
-        }
-    }
-    to.flush()
 }
 
 /// Why the copying of standard input ended.

@@ -1,10 +1,11 @@
+//! What this host can run.
+
 mod settings;
 
 pub use settings::Setting;
 use tandem_machine as machine;
 pub use tandem_machine::{Capability, Virtualization};
-
-use crate::Error;
+use tandem_spec::Error;
 
 /// What this host can run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,12 +22,8 @@ pub struct Host {
 impl Host {
     /// Tries KVM out. Fails, saying what to do, where there is none that works.
     pub fn probe() -> Result<Self, Error> {
-        let probe = || {
-            let (virtualization, capabilities) =
-                (machine::virtualization()?, machine::capabilities()?);
-            let settings = settings::all(&machine::HostFacts::probe()?);
-            Ok(Self { virtualization, capabilities, settings })
-        };
-        probe().map_err(|error: machine::Error| Error::from_machine(error))
+        let (virtualization, capabilities) = (machine::virtualization()?, machine::capabilities()?);
+        let settings = settings::all(&machine::HostFacts::probe()?);
+        Ok(Self { virtualization, capabilities, settings })
     }
 }

@@ -1,12 +1,14 @@
+//! An ivshmem server.
+
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use tandem_link::ivshmem::{self, BrokerOptions};
-use tandem_sandbox::{Access, Grant};
+use tandem_sandbox::{Access, Grant, Sandbox};
+use tandem_spec::{Error, ErrorKind};
 
-use crate::sandbox::new_sandbox;
-use crate::{Confinement, Error};
+use crate::confinement::Confinement;
 
 /// An ivshmem server on a thread, for up to 256 Tandem and QEMU clients of this user.
 ///
@@ -25,13 +27,7 @@ pub struct BrokerBuilder {
 impl Broker {
     /// Begins to describe a broker that listens at `socket`.
     pub fn builder(socket: impl Into<PathBuf>) -> BrokerBuilder {
-        let options = BrokerOptions {
-            shm_size: None,
-            vectors: 1,
-            memory_file: None,
-            on_refusal: Arc::new(|_| {}),
-        };
-        BrokerBuilder { socket: socket.into(), options, sandbox: false }
+        BrokerBuilder { socket: socket.into(), options: BrokerOptions::default(), sandbox: false }
     }
 
     /// The number of clients now.
@@ -68,7 +64,7 @@ impl BrokerBuilder {
     /// Calls `report` on the broker's thread at the first of each run of refused clients.
     pub fn on_refusal(mut self, report: impl Fn(Error) + Send + Sync + 'static) -> Self {
         self.options.on_refusal =
-            Arc::new(move |why| report(Error::new(crate::ErrorKind::LinkRefused, why)));
+            Arc::new(move |why| report(Error::from_cause(ErrorKind::LinkRefused, why)));
         self
     }
 
@@ -86,15 +82,12 @@ impl BrokerBuilder {
 
     /// Clients can connect when this returns.
     pub fn start(&self) -> Result<Broker, Error> {
-        let sandbox = self.sandbox.then(|| new_sandbox(&self.grants())).transpose()?;
+        let sandbox = self.sandbox.then(|| Sandbox::new(&self.grants())).transpose()?;
         let start = || ivshmem::Broker::start(&self.socket, self.options.clone());
         let started = sandbox.clone().map_or_else(start, |sandbox| sandbox.around(start));
-        started.map(|broker| Broker(broker, sandbox.map(Confinement))).map_err(|source| {
-            Error::from_machine(tandem_machine::Error::Link {
-                link: format!("broker {}", self.socket.display()),
-                source,
-            })
-        })
+        let subject = format!("broker {}", self.socket.display());
+        let broker = started.map_err(|error| Error::from(error).about(subject))?;
+        Ok(Broker(broker, sandbox.map(Confinement)))
     }
 }
 

@@ -1,16 +1,20 @@
-use std::collections::BTreeSet;
+//! The test itself as an ivshmem peer.
+
+use std::collections::BTreeMap;
 use std::fmt;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tandem_link::JoinDeadline;
 use tandem_link::ivshmem::Connection;
 use tandem_os::EventFlag;
-use tandem_queue::Side;
+use tandem_spec::{Error, ErrorKind, Side};
 
+use super::Ivshmem;
 use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
-use crate::{Error, ErrorKind, Ivshmem, deadline_after};
+use crate::stop::deadline_after;
 
 /// The protocol does not say how many vectors a server gives, so a peer counts as there
 /// from its first. The others may take this long.
@@ -31,9 +35,10 @@ pub enum IvshmemActivity {
 #[derive(Default)]
 struct Seen {
     own_vectors: Vec<Arc<EventFlag>>,
-    failure: Option<String>,
-    /// The peers that `next` has told of.
-    told: BTreeSet<u16>,
+    failure: Option<Error>,
+    /// The peers that `next` has told of, each with its first vector. A peer that has restarted or
+    /// been replaced has the same ID, and another `Arc`.
+    told: BTreeMap<u16, Arc<EventFlag>>,
     /// Where `next` looks first, so that a busy vector starves no other.
     turn: usize,
 }
@@ -51,7 +56,8 @@ impl IvshmemPeer {
     /// Joins the server, and learns of the peers that are there. The mode does not matter here.
     pub fn join(server: &Ivshmem) -> Result<Self, Error> {
         let has_changed = Arc::new(EventFlag::new()?);
-        let client = server.0.join(None, None).map_err(Error::from_machine)?;
+        let client = server.join(JoinDeadline::new(None, &[]));
+        let client = client.map_err(|error| Error::from(error).about(&server.place))?;
         let seen = Arc::<Mutex<Seen>>::default();
         let (id, observer, changed) = (client.id(), seen.clone(), has_changed.clone());
         let queues = Arc::<OpenQueues>::default();
@@ -61,7 +67,9 @@ impl IvshmemPeer {
                 Ok(peers) => {
                     observer.lock().own_vectors = peers.get(&id).cloned().unwrap_or_default()
                 }
-                Err(error) => observer.lock().failure = Some(error.to_string()),
+                Err(error) => {
+                    observer.lock().failure = Some(Error::from_cause(ErrorKind::Link, error))
+                }
             }
             changed.raise();
             sleepers.wake();
@@ -90,17 +98,18 @@ impl IvshmemPeer {
 
     /// Waits for a ring on any vector or for a change among the peers, and consumes it. Rings that
     /// came since the last call count as one for each vector, and a peer that came and went since
-    /// then does not show. Call it from one thread at a time.
+    /// then does not show. One that has restarted shows as leaving and joining. Call it from one thread at a time.
     pub fn next(&self, timeout: Duration) -> Result<IvshmemActivity, Error> {
         let deadline = deadline_after(timeout);
         loop {
             self.has_changed.take();
-            let present = BTreeSet::from_iter(self.peers());
+            let first_vector = |id| Some((id, self.client.doorbell(id, 0)?));
+            let present = BTreeMap::from_iter(self.peers().into_iter().filter_map(first_vector));
             let mut seen = self.seen.lock();
-            if let Some(activity) = seen.news(&present) {
+            if let Some(activity) = seen.next_activity(&present) {
                 return Ok(activity);
             }
-            seen.failure.clone().map_or(Ok(()), |why| Err(Error::new(ErrorKind::Link, why)))?;
+            seen.failure.clone().map_or(Ok(()), Err)?;
             if deadline.is_some_and(|at| at <= Instant::now()) {
                 return Err(Error::new(
                     ErrorKind::TimedOut,
@@ -123,13 +132,13 @@ impl IvshmemPeer {
 
     /// Fills `into` from the shared memory at `offset`.
     pub fn read_memory(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        Error::check_range(offset, into.len(), self.shm_bytes())?;
+        queue::check_range(offset, into.len(), self.shm_bytes())?;
         self.client.memory().file().read_exact_at(into, offset as u64).map_err(unreachable_memory)
     }
 
     /// Copies `bytes` into the shared memory at `offset`.
     pub fn write_memory(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        Error::check_range(offset, bytes.len(), self.shm_bytes())?;
+        queue::check_range(offset, bytes.len(), self.shm_bytes())?;
         self.client.memory().file().write_all_at(bytes, offset as u64).map_err(unreachable_memory)
     }
 
@@ -172,14 +181,23 @@ impl IvshmemPeer {
 }
 
 fn unreachable_memory(error: std::io::Error) -> Error {
-    Error::new(ErrorKind::Link, format!("cannot reach the shared memory: {error}"))
+    Error::from_cause(ErrorKind::Link, error).about("cannot reach the shared memory")
 }
 
 impl Seen {
     /// Arrivals come before rings and departures after, so that a peer's rings lie between the two.
-    fn news(&mut self, present: &BTreeSet<u16>) -> Option<IvshmemActivity> {
-        if let Some(&id) = present.difference(&self.told).next() {
-            self.told.insert(id);
+    fn next_activity(
+        &mut self,
+        present: &BTreeMap<u16, Arc<EventFlag>>,
+    ) -> Option<IvshmemActivity> {
+        let is_replaced = |id: &u16, told: &mut Arc<EventFlag>| {
+            present.get(id).is_some_and(|now| !Arc::ptr_eq(now, told))
+        };
+        if let Some((id, _)) = self.told.extract_if(.., is_replaced).next() {
+            return Some(IvshmemActivity::Left(id));
+        }
+        if let Some((&id, vector)) = present.iter().find(|(id, _)| !self.told.contains_key(id)) {
+            self.told.insert(id, vector.clone());
             return Some(IvshmemActivity::Joined(id));
         }
         let (count, raised) = (
@@ -193,8 +211,8 @@ impl Seen {
             self.turn = vector + 1;
             return u16::try_from(vector).ok().map(IvshmemActivity::Vector);
         }
-        let id = *self.told.difference(present).next()?;
-        self.told.take(&id).map(IvshmemActivity::Left)
+        let (id, _) = self.told.extract_if(.., |id, _| !present.contains_key(id)).next()?;
+        Some(IvshmemActivity::Left(id))
     }
 }
 

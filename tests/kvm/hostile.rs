@@ -18,7 +18,7 @@ use crate::support::{MODES, Scratch, assert_has, eventually};
 const CHAOS: &str = concat!(env!("OUT_DIR"), "/chaos.elf");
 
 fn join(path: &str) -> Membership {
-    tandem_link::join(path.as_ref(), Default::default(), JoinDeadline::new(None, None)).unwrap()
+    tandem_link::join(path.as_ref(), Default::default(), JoinDeadline::new(None, &[])).unwrap()
 }
 
 /// Raises every event again and again for as long as `work` takes.
@@ -47,7 +47,7 @@ fn chaos(mode: Mode, more: &[&str], end: impl FnOnce(&mut Process)) -> Finished 
     let [link, server] = ["link", "server"].map(|name| scratch.path(name));
     let _broker = Broker::builder(&server).shm_bytes(4096).vectors(4).start().unwrap();
     let request = Request { shm_size: Some(4096), side: None };
-    let peer = tandem_link::join(link.as_ref(), request, JoinDeadline::new(None, None)).unwrap();
+    let peer = tandem_link::join(link.as_ref(), request, JoinDeadline::new(None, &[])).unwrap();
     let (mode, ivshmem, share) = (mode.to_string(), server + ",vectors=4", shared.path("") + ":ro");
     let devices = [
         "--cpus",

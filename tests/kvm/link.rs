@@ -176,7 +176,7 @@ fn a_peer_that_blocks_the_sender_cannot_defeat_a_stop() {
 
     let scratch = Scratch::new();
     let mut end = End::start(&scratch.path("link"), Mode::Simple);
-    let patience = tandem_link::JoinDeadline::new(None, None);
+    let patience = tandem_link::JoinDeadline::new(None, &[]);
     let hostile =
         tandem_link::join(scratch.path("link").as_ref(), Default::default(), patience).unwrap();
     let eventfd = hostile.incoming(tandem_link::Event::Data(0)).as_fd();

@@ -24,19 +24,19 @@ pub trait Device: Send + Sync {
     fn write(&self, offset: u64, data: &[u8]) -> Result;
 }
 
-struct Tenant {
+struct Mapping {
     size: u64,
     device: Arc<dyn Device>,
 }
 
 /// Both address spaces.
 #[derive(Default)]
-pub struct Bus(RwLock<BTreeMap<(Space, u64), Tenant>>);
+pub struct Bus(RwLock<BTreeMap<(Space, u64), Mapping>>);
 
 impl Bus {
     /// Puts `device` at a range that the caller knows to be free.
     pub fn insert(&self, space: Space, start: u64, size: u64, device: Arc<dyn Device>) {
-        self.0.write().insert((space, start), Tenant { size, device });
+        self.0.write().insert((space, start), Mapping { size, device });
     }
 
     /// Frees the range at `start`.
@@ -57,10 +57,10 @@ impl Bus {
 
     /// The device is called without the lock: it may wait, or move ranges.
     fn find(&self, space: Space, address: u64) -> Option<(Arc<dyn Device>, u64)> {
-        let tenants = self.0.read();
-        let (&(_, start), tenant) = tenants.range((space, 0)..=(space, address)).next_back()?;
+        let mappings = self.0.read();
+        let (&(_, start), mapping) = mappings.range((space, 0)..=(space, address)).next_back()?;
         let offset = address - start;
-        (offset < tenant.size).then(|| (tenant.device.clone(), offset))
+        (offset < mapping.size).then(|| (mapping.device.clone(), offset))
     }
 }
 

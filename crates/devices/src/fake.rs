@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tandem_link::SharedMemory;
 use tandem_os::{Context, EventFlag};
+use tandem_spec::Outcome;
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::host::*;
@@ -112,7 +113,7 @@ impl Mapper for FakeHost {
 }
 
 impl Power for FakeHost {
-    fn shut_down(&self, why: Shutdown) {
+    fn shut_down(&self, why: Outcome) {
         panic!("a device ended the run: {why:?}");
     }
 }
@@ -125,7 +126,7 @@ pub struct FakeLoop(Arc<Mutex<Vec<Watch>>>);
 
 impl FakeLoop {
     /// Calls the handler of each signal that is raised.
-    pub fn run(&mut self) {
+    pub fn run(&self) {
         // A handler may wait for a thread that is adding one.
         let mut watches = std::mem::take(&mut *self.0.lock());
         let raised = EventFlag::raised_among(watches.iter().map(|(signal, _)| &**signal));
@@ -139,12 +140,7 @@ impl FakeLoop {
 }
 
 impl EventLoop for FakeLoop {
-    fn watch(&mut self, signal: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) -> Result {
-        self.0.lock().push((signal, handler));
-        Ok(())
-    }
-
-    fn remote(&self) -> Box<dyn EventLoop + Send> {
-        Box::new(self.clone())
+    fn watch(&self, flag: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) {
+        self.0.lock().push((flag, handler));
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tandem_link::SharedMemory;
 use tandem_os::{EventFlag, OsError};
+use tandem_spec::Outcome;
 
 use crate::bus::Space;
 
@@ -19,7 +20,7 @@ pub struct Msi {
     pub data: u32,
 }
 
-/// A way from an eventfd into the guest.
+/// A KVM interrupt route (GSI), which an irqfd can fire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route(pub u32);
 
@@ -80,25 +81,10 @@ pub(crate) fn move_memory(
     to.map_or(Ok(()), |address| host.map(address, memory))
 }
 
-/// Why a device ends the run.
-#[derive(Debug)]
-pub enum Shutdown {
-    /// The guest switched itself off.
-    PowerOff,
-    /// The guest asked for a reset.
-    Reset,
-    /// The guest reported a panic.
-    Panic,
-    /// The guest wrote this value to the debug exit port.
-    DebugExit(u32),
-    /// A device cannot go on.
-    Failed(Box<dyn std::error::Error + Send + Sync>),
-}
-
-/// Ends the run.
+/// Ends the boot.
 pub trait Power {
     /// The first call decides; it returns without waiting.
-    fn shut_down(&self, why: Shutdown);
+    fn shut_down(&self, why: Outcome);
 }
 
 /// All of the above.
@@ -106,10 +92,8 @@ pub trait Host: Interrupts + Traps + Mapper + Power + Send + Sync {}
 
 impl<T: Interrupts + Traps + Mapper + Power + Send + Sync> Host for T {}
 
-/// Watches descriptors.
-pub trait EventLoop {
-    /// Calls `handler` while `signal` is raised. A handler never blocks.
-    fn watch(&mut self, signal: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) -> Result;
-    /// A handle on the same loop, for other threads and for later.
-    fn remote(&self) -> Box<dyn EventLoop + Send>;
+/// Watches eventfds on a thread of its own.
+pub trait EventLoop: Send + Sync {
+    /// From soon after this call, calls `handler` whenever `flag` is raised. It must not block.
+    fn watch(&self, flag: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>);
 }

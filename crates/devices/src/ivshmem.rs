@@ -5,13 +5,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tandem_link::ivshmem::{Client, Peers};
+use tandem_spec::{Error, ErrorKind, Mode, Outcome};
 
 use crate::bus::{Space, aligned_word};
-use crate::host::{EventLoop, Host, Result, Shutdown, Trap, move_memory};
-use crate::mailbox::Mode;
-use crate::pci::vectors::{ALL, Vectors, Way};
+use crate::delivery::{Bindings, Delivery, Ioeventfds};
+use crate::host::{EventLoop, Host, Result, Trap, move_memory};
+use crate::lifecycle::{Lifecycle, Snapshot};
+use crate::pci::vectors::{ALL, Vectors, VectorsState};
 use crate::pci::{Bar, BarKind, Control, Description, Function, MsixTable};
-use crate::shortcut::{Bindings, Ioeventfds};
 
 const REGISTER_BAR: usize = 0;
 const MSIX_BAR: usize = 1;
@@ -43,7 +44,6 @@ pub struct IvshmemStats {
 
 struct State {
     vectors: Vectors,
-    event_loop: Box<dyn EventLoop + Send>,
     peers: Peers,
     ioeventfds: Ioeventfds,
     bars: [Option<u64>; 3],
@@ -53,6 +53,7 @@ struct State {
 /// The device.
 pub struct Ivshmem {
     host: Arc<dyn Host>,
+    event_loop: Arc<dyn EventLoop>,
     client: Arc<Client>,
     mode: Mode,
     vector_count: u16,
@@ -60,32 +61,36 @@ pub struct Ivshmem {
 }
 
 impl Ivshmem {
-    /// A device that follows `client` for as long as that is connected.
+    /// A device that follows `client` until that stops observing, or is disconnected.
     pub fn new(
         host: Arc<dyn Host>,
-        event_loop: &dyn EventLoop,
+        event_loop: Arc<dyn EventLoop>,
         client: Arc<Client>,
         mode: Mode,
     ) -> Arc<Self> {
         let vector_count = u16::try_from(client.vectors()).unwrap_or(1);
-        let way = if mode == Mode::Simple { Way::Relayed } else { Way::Direct };
+        let delivery = Delivery::choose(mode, false);
         let state = Mutex::new(State {
-            vectors: Vectors::new(host.clone(), vector_count, way),
-            event_loop: event_loop.remote(),
+            vectors: Vectors::new(host.clone(), vector_count, delivery.receive),
             peers: Peers::new(),
-            ioeventfds: Ioeventfds::default(),
+            ioeventfds: Ioeventfds::new(delivery.send),
             bars: [None; 3],
             sent: 0,
         });
-        let device = Arc::new(Self { host, client, mode, vector_count, state });
+        let device = Arc::new(Self { host, event_loop, client, mode, vector_count, state });
         let observer = device.clone();
         device.client.observe(move |change| {
-            let change = change.map_err(|error| format!("ivshmem: {error}").into());
+            let change = change.map_err(|error| Error::from_cause(ErrorKind::Host, error));
             if let Err(error) = change.and_then(|peers| Ok(observer.follow(peers)?)) {
-                observer.host.shut_down(Shutdown::Failed(error));
+                observer.host.shut_down(Outcome::Failed(error.about("ivshmem")));
             }
         });
         device
+    }
+
+    /// The client that it follows.
+    pub fn client(&self) -> &Arc<Client> {
+        &self.client
     }
 
     /// The counters so far.
@@ -105,35 +110,29 @@ impl Ivshmem {
         let state = &mut *self.state.lock();
         let own = peers.get(&self.client.id()).into_iter().flatten();
         for (vector, signal) in own.enumerate().skip(state.vectors.connected()) {
-            state.vectors.connect(signal.clone())?;
-            if state.vectors.way() == Way::Relayed {
-                let device = Arc::downgrade(self);
-                let relay = move || {
-                    if let Some(device) = device.upgrade() {
-                        device.state.lock().vectors.collect(1 << vector);
-                    }
-                };
-                state.event_loop.watch(signal.clone(), Box::new(relay))?;
-            }
+            let device = Arc::downgrade(self);
+            let relay = move || {
+                if let Some(device) = device.upgrade() {
+                    device.state.lock().vectors.collect(1 << vector);
+                }
+            };
+            let watch = || self.event_loop.watch(signal.clone(), Box::new(relay));
+            state.vectors.connect(signal.clone(), watch)?;
         }
         state.peers.clone_from(peers);
         self.rebind(state)
     }
 
     fn rebind(&self, State { peers, ioeventfds, bars, .. }: &mut State) -> Result {
-        let mut wanted = Bindings::new();
-        if let (Mode::Both, Some(base)) = (self.mode, bars[REGISTER_BAR]) {
+        ioeventfds.update(&*self.host, || {
+            let Some(base) = bars[REGISTER_BAR] else { return Bindings::new() };
             let doorbells =
                 peers.iter().flat_map(|(&peer, signals)| (u32::from(peer) << 16..).zip(signals));
             let trap =
                 |value| Trap { space: Space::Memory, address: base + DOORBELL, value: Some(value) };
-            wanted.extend(
-                doorbells
-                    .take(MOST_IOEVENTFDS)
-                    .map(|(value, signal)| (trap(value), signal.clone())),
-            );
-        }
-        ioeventfds.update(&*self.host, wanted)
+            let bound = doorbells.take(MOST_IOEVENTFDS);
+            bound.map(|(value, signal)| (trap(value), signal.clone())).collect()
+        })
     }
 
     /// A peer or a vector that is not there is ignored.
@@ -145,6 +144,36 @@ impl Ivshmem {
             self.state.lock().sent += 1;
             signal.raise();
         }
+    }
+}
+
+/// The MSI-X table and the held rings. The device has no other state.
+#[derive(Clone, Debug, PartialEq)]
+pub struct IvshmemSnapshot(VectorsState);
+
+impl Lifecycle for Ivshmem {
+    fn reset(&self) -> Result {
+        self.state.lock().vectors.reset()
+    }
+
+    fn quiesce(&self) -> Result {
+        self.state.lock().vectors.set_quiesced(true)
+    }
+
+    fn resume(&self) -> Result {
+        self.state.lock().vectors.set_quiesced(false)
+    }
+}
+
+impl Snapshot for Ivshmem {
+    type State = IvshmemSnapshot;
+
+    fn save(&self) -> IvshmemSnapshot {
+        IvshmemSnapshot(self.state.lock().vectors.save())
+    }
+
+    fn restore(&self, saved: &IvshmemSnapshot) -> Result {
+        self.state.lock().vectors.restore(&saved.0)
     }
 }
 

@@ -4,15 +4,18 @@
 //! This crate is internal to `tandem-vmm` and has no stable interface.
 
 pub mod bus;
+mod delivery;
 #[cfg(any(test, feature = "fake"))]
 pub mod fake;
 pub mod host;
 pub mod ivshmem;
+pub mod lifecycle;
 pub mod mailbox;
 pub mod pci;
 pub mod power;
 pub mod rtc;
 pub mod serial;
-mod shortcut;
 pub mod stream;
 pub mod virtio;
+
+pub use delivery::receives_through_event_loop;

@@ -1,9 +1,11 @@
-//! The ports through which a guest ends the run.
+//! The ports through which a guest ends its boot. They have no state.
 
 use std::sync::Arc;
 
+use tandem_spec::Outcome;
+
 use crate::bus::Device;
-use crate::host::{Host, Result, Shutdown};
+use crate::host::{Host, Result};
 
 /// The sleep type that the ACPI tables give for S5, soft off.
 pub const SLEEP_TYPE_OFF: u8 = 5;
@@ -36,7 +38,7 @@ pub enum Switch {
 pub struct PowerPort {
     /// Which.
     pub switch: Switch,
-    /// Whose run it ends.
+    /// Whose boot it ends.
     pub host: Arc<dyn Host>,
 }
 
@@ -51,13 +53,13 @@ impl Device for PowerPort {
         let Some(&value) = data.first() else { return Ok(()) };
         self.host.shut_down(match self.switch {
             Switch::AcpiSleep if value & 0x3c == SLEEP_ENABLE | SLEEP_TYPE_OFF << 2 => {
-                Shutdown::PowerOff
+                Outcome::PoweredOff
             }
-            Switch::AcpiReset if value == RESET_VALUE => Shutdown::Reset,
-            Switch::KeyboardReset if value == KEYBOARD_PULSE_RESET => Shutdown::Reset,
-            Switch::Pvpanic if value & PVPANIC_PANICKED != 0 => Shutdown::Panic,
-            Switch::QemuPowerControl if data == QEMU_POWER_OFF => Shutdown::PowerOff,
-            Switch::DebugExit => Shutdown::DebugExit(
+            Switch::AcpiReset if value == RESET_VALUE => Outcome::Reset,
+            Switch::KeyboardReset if value == KEYBOARD_PULSE_RESET => Outcome::Reset,
+            Switch::Pvpanic if value & PVPANIC_PANICKED != 0 => Outcome::Panicked,
+            Switch::QemuPowerControl if data == QEMU_POWER_OFF => Outcome::PoweredOff,
+            Switch::DebugExit => Outcome::DebugExit(
                 data.iter().rev().fold(0, |all, &byte| all << 8 | u32::from(byte)),
             ),
             _ => return Ok(()),

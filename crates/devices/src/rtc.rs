@@ -6,6 +6,7 @@ use time::UtcDateTime;
 
 use crate::bus::Device;
 use crate::host::Result;
+use crate::lifecycle::{Lifecycle, Snapshot};
 
 const STATUS_A: usize = 0x0a;
 const STATUS_B: usize = 0x0b;
@@ -19,13 +20,18 @@ const BINARY: u8 = 0x04;
 const AFTERNOON: u8 = 0x80;
 const BATTERY_IS_GOOD: u8 = 0x80;
 
-struct State {
+/// The selected register, and the CMOS memory.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RtcState {
     index: usize,
     bytes: [u8; 128],
 }
 
 /// An index port, and a data port after it.
-pub struct Rtc(Mutex<State>);
+pub struct Rtc {
+    state: Mutex<RtcState>,
+    at_power_on: RtcState,
+}
 
 impl Rtc {
     /// With the sizes of RAM below and above 4 GiB where a BIOS keeps them.
@@ -44,11 +50,12 @@ impl Rtc {
             let capped: u64 = value.min((1 << (8 * width)) - 1);
             bytes[at..at + width].copy_from_slice(&capped.to_le_bytes()[..width]);
         }
-        Self(Mutex::new(State { index: 0, bytes }))
+        let at_power_on = RtcState { index: 0, bytes };
+        Self { state: Mutex::new(at_power_on.clone()), at_power_on }
     }
 }
 
-impl State {
+impl RtcState {
     fn selected(&self, now: UtcDateTime) -> u8 {
         let format = self.bytes[STATUS_B];
         let number = |value: u8| {
@@ -75,16 +82,35 @@ impl State {
     }
 }
 
+impl Lifecycle for Rtc {
+    fn reset(&self) -> Result {
+        self.restore(&self.at_power_on)
+    }
+}
+
+impl Snapshot for Rtc {
+    type State = RtcState;
+
+    fn save(&self) -> RtcState {
+        self.state.lock().clone()
+    }
+
+    fn restore(&self, saved: &RtcState) -> Result {
+        self.state.lock().clone_from(saved);
+        Ok(())
+    }
+}
+
 impl Device for Rtc {
     fn read(&self, offset: u64, data: &mut [u8]) -> Result {
         if let (1, [byte]) = (offset, data) {
-            *byte = self.0.lock().selected(UtcDateTime::now());
+            *byte = self.state.lock().selected(UtcDateTime::now());
         }
         Ok(())
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result {
-        let State { index, bytes } = &mut *self.0.lock();
+        let RtcState { index, bytes } = &mut *self.state.lock();
         for (port, &byte) in (offset..2).zip(data) {
             // The index's top bit masks NMIs on a PC.
             if port == 0 { *index = usize::from(byte & 0x7f) } else { bytes[*index] = byte }
@@ -102,7 +128,7 @@ mod tests {
         // Sunday 2024-03-17, 12:05:59.
         let (rtc, noon) =
             (Rtc::new(0, 0), UtcDateTime::from_unix_timestamp(1_710_677_159).unwrap());
-        let read = |index| (rtc.write(0, &[index]).unwrap(), rtc.0.lock().selected(noon)).1;
+        let read = |index| (rtc.write(0, &[index]).unwrap(), rtc.state.lock().selected(noon)).1;
         assert_eq!(
             [0x32, 9, 8, 7, 6, 4, 2, 0x80].map(read),
             [0x20, 0x24, 0x03, 0x17, 1, 0x12, 0x05, 0x59]

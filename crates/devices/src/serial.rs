@@ -1,14 +1,19 @@
 //! A 16550A UART on a [`Stream`].
 
 use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
+use tandem_os::Context;
+pub use vm_superio::SerialState;
 use vm_superio::serial::NoEvents;
-use vm_superio::{Serial, SerialState, Trigger};
+use vm_superio::{Serial, Trigger};
 
 use crate::bus::Device;
 use crate::host::{Host, Result};
+use crate::lifecycle::{Lifecycle, Snapshot};
 use crate::stream::{Pump, Stream};
 
 const INTERRUPT_ID: u8 = 2;
@@ -20,6 +25,7 @@ const RECEIVED_DATA: u8 = 4;
 const RECEIVE_INTERRUPT: u8 = 1;
 const REQUEST_TO_SEND: u8 = 2;
 
+#[derive(Clone)]
 struct Line {
     host: Arc<dyn Host>,
     number: u32,
@@ -40,6 +46,8 @@ type Uart = Serial<Line, NoEvents, Vec<u8>>;
 pub struct SerialPort {
     stream: Arc<Stream>,
     holds_early_input: bool,
+    /// Changed only under the lock of `uart`.
+    is_quiesced: AtomicBool,
     uart: Mutex<Uart>,
 }
 
@@ -55,7 +63,7 @@ impl SerialPort {
         holds_early_input: bool,
     ) -> Arc<Self> {
         let uart = Mutex::new(Serial::new(Line { host, number: line }, Vec::new()));
-        let port = Arc::new(Self { stream, holds_early_input, uart });
+        let port = Arc::new(Self { stream, holds_early_input, is_quiesced: false.into(), uart });
         port.stream.connect(Arc::downgrade(&port) as _);
         port
     }
@@ -63,7 +71,8 @@ impl SerialPort {
     /// Moves waiting input into the UART's FIFO.
     fn feed(&self, uart: &mut Uart) {
         self.stream.offer_input(|input| {
-            let is_held = self.holds_early_input && !is_open(&uart.state());
+            let is_held = self.is_quiesced.load(Ordering::Relaxed)
+                || self.holds_early_input && !is_open(&uart.state());
             if is_held { 0 } else { uart.enqueue_raw_bytes(input).unwrap_or(0) }
         });
     }
@@ -89,6 +98,42 @@ fn is_open(uart: &SerialState) -> bool {
 impl Pump for SerialPort {
     fn pump(&self) {
         self.feed(&mut self.uart.lock());
+    }
+}
+
+impl Lifecycle for SerialPort {
+    fn reset(&self) -> Result {
+        self.restore(&SerialState::default())
+    }
+
+    fn quiesce(&self) -> Result {
+        let _uart = self.uart.lock();
+        self.is_quiesced.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn resume(&self) -> Result {
+        let mut uart = self.uart.lock();
+        self.is_quiesced.store(false, Ordering::Relaxed);
+        self.feed(&mut uart);
+        Ok(())
+    }
+}
+
+impl Snapshot for SerialPort {
+    type State = SerialState;
+
+    fn save(&self) -> SerialState {
+        self.uart.lock().state()
+    }
+
+    /// If the saved UART had an interrupt to report, its line gets an edge again.
+    fn restore(&self, saved: &SerialState) -> Result {
+        let mut uart = self.uart.lock();
+        let line = uart.interrupt_evt().clone();
+        let restored = Serial::from_state(saved, line, NoEvents, Vec::new());
+        *uart = restored.map_err(io::Error::other).context("restore a serial port")?;
+        Ok(())
     }
 }
 
@@ -170,6 +215,22 @@ mod tests {
         let typed: Vec<u8> = (0..=255).cycle().take(5000).collect();
         assert_eq!(port.stream.write(&typed, None), Ok(typed.len()));
         assert_eq!(guest_reads(&port), typed);
+    }
+
+    #[test]
+    fn a_quiesced_port_takes_no_input_and_a_restored_one_has_its_fifo_back() {
+        let port = port(false);
+        port.stream.write(b"ab", None).unwrap();
+        port.quiesce().unwrap();
+        port.stream.write(b"cd", None).unwrap();
+        let saved = port.save();
+        assert_eq!(guest_reads(&port), b"ab");
+        port.restore(&saved).unwrap();
+        port.resume().unwrap();
+        assert_eq!(guest_reads(&port), b"abcd");
+        port.stream.write(b"ef", None).unwrap();
+        port.reset().unwrap();
+        assert_eq!(guest_reads(&port), b"");
     }
 
     #[test]

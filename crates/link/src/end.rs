@@ -1,3 +1,5 @@
+//! One end of a mailbox link, and what it knows of the other.
+
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -5,40 +7,7 @@ use parking_lot::Mutex;
 use tandem_os::EventFlag;
 
 use crate::memory::{DEFAULT_SHM_SIZE, Words};
-use crate::{EVENTS, Error, Event, Refusal, SharedMemory, check_shm_size};
-
-/// Which of the two ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    /// The side that the first end takes, unless it names the other.
-    Zero,
-    /// The other.
-    One,
-}
-
-impl Side {
-    /// 0 or 1.
-    pub const fn index(self) -> usize {
-        self as usize
-    }
-
-    /// The side numbered `index`, if there is one.
-    pub const fn from_index(index: u32) -> Option<Self> {
-        match index {
-            0 => Some(Self::Zero),
-            1 => Some(Self::One),
-            _ => None,
-        }
-    }
-
-    /// The peer's side.
-    pub const fn other(self) -> Self {
-        match self {
-            Self::Zero => Self::One,
-            Self::One => Self::Zero,
-        }
-    }
-}
+use crate::{EVENTS, Error, Event, Refusal, SharedMemory, Side, check_shm_size};
 
 /// What an end insists on. It takes the link's for what it leaves open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,9 +60,20 @@ impl Peer {
     }
 }
 
-type Observer = Box<dyn FnMut(Result<&Peer, Error>) + Send>;
+/// What an end tells its observer.
+pub enum LinkChange<'a> {
+    /// The peer as it is now.
+    Peer(&'a Peer),
+    /// The peer that left is about to come back from a restart. Signals of its old boot that still
+    /// wait must be dropped, or they would be taken for signals of the new one.
+    PeerRestarting,
+    /// This end cannot follow the link any more.
+    Failed(Error),
+}
 
-struct Watched {
+type Observer = Box<dyn FnMut(LinkChange) + Send>;
+
+struct PeerState {
     peer: Peer,
     observer: Option<Observer>,
     /// A failure that no observer has heard of yet.
@@ -107,18 +87,23 @@ pub struct End {
     words: Arc<Words>,
     incoming: Signals,
     met: EventFlag,
-    watched: Mutex<Watched>,
+    state: Mutex<PeerState>,
 }
 
 impl End {
-    /// Makes a new link and takes its first end.
-    pub(crate) fn first(request: Request) -> Result<Arc<Self>, Error> {
+    /// Takes the first end of a link that nobody is on. The link is a new one, unless this end
+    /// follows a `former` one after a restart: then it has that one's memory and words.
+    pub(crate) fn first(request: Request, former: Option<&Self>) -> Result<Arc<Self>, Error> {
         let size = request.shm_size.unwrap_or(DEFAULT_SHM_SIZE);
         check_shm_size(size)?;
+        let (memory, words) = match former {
+            Some(former) => (former.memory.clone(), former.words.clone()),
+            None => (SharedMemory::create("tandem-shm", size)?.into(), Words::create()?.into()),
+        };
         Self::new(Seat {
             side: request.side.unwrap_or(Side::Zero),
-            memory: Arc::new(SharedMemory::create("tandem-shm", size)?),
-            words: Arc::new(Words::create()?),
+            memory,
+            words,
             incoming: fresh_signals()?,
             outgoing: fresh_signals()?,
         })
@@ -132,8 +117,8 @@ impl End {
     fn new(Seat { side, memory, words, incoming, outgoing }: Seat) -> Result<Arc<Self>, Error> {
         let met = EventFlag::new()?;
         let peer = Peer { attached: false, attachments: 0, outgoing };
-        let watched = Mutex::new(Watched { peer, observer: None, failure: None });
-        Ok(Arc::new(Self { side, memory, words, incoming, met, watched }))
+        let state = Mutex::new(PeerState { peer, observer: None, failure: None });
+        Ok(Arc::new(Self { side, memory, words, incoming, met, state }))
     }
 
     /// This end's side.
@@ -158,8 +143,11 @@ impl End {
 
     /// Stores a word as if the peer had, unless there is one: it may count on its last word.
     pub fn forge_peer_word(&self, channel: usize, word: u32) -> bool {
-        let peer = &self.watched.lock().peer;
-        (!peer.attached).then(|| self.words.store(self.side.other(), channel, word)).is_some()
+        let peer = &self.state.lock().peer;
+        if !peer.attached {
+            self.words.store(self.side.other(), channel, word);
+        }
+        !peer.attached
     }
 
     /// The word that this side last wrote, perhaps under an earlier end.
@@ -172,33 +160,47 @@ impl End {
         self.words.load(self.side.other(), channel)
     }
 
-    /// Raised for good once a first peer has attached.
+    /// Raised when the first peer attaches, and never lowered.
     pub fn met(&self) -> &EventFlag {
         &self.met
     }
 
     /// The peer as it is now.
     pub fn peer(&self) -> Peer {
-        self.watched.lock().peer.clone()
+        self.state.lock().peer.clone()
     }
 
     /// Calls `observer` now, and at each change of the peer or failure of the link. No newcomer
     /// is admitted while it runs. It must not call [`Self::peer`].
-    pub fn observe(&self, mut observer: impl FnMut(Result<&Peer, Error>) + Send + 'static) {
-        let mut watched = self.watched.lock();
-        let failure = watched.failure.take();
-        observer(failure.map_or(Ok(&watched.peer), Err));
-        watched.observer = Some(Box::new(observer));
+    pub fn observe(&self, mut observer: impl FnMut(LinkChange) + Send + 'static) {
+        let mut state = self.state.lock();
+        let failure = state.failure.take();
+        observer(failure.map_or(LinkChange::Peer(&state.peer), LinkChange::Failed));
+        state.observer = Some(Box::new(observer));
     }
 
-    /// The free seat, if `request` fits it.
-    pub(crate) fn offer(&self, request: Request) -> Result<Seat, Refusal> {
+    /// Drops the observer. When this returns, it is not running and will not be called again.
+    pub fn stop_observing(&self) {
+        let observer = self.state.lock().observer.take();
+        drop(observer);
+    }
+
+    /// What an end asks for that follows this one after a restart.
+    pub(crate) fn same_seat(&self) -> Request {
+        Request { side: Some(self.side), shm_size: Some(self.memory.size()) }
+    }
+
+    /// The free seat, if `request` fits it. `is_restart` says that the last peer asks for it again.
+    pub(crate) fn offer(&self, request: Request, is_restart: bool) -> Result<Seat, Refusal> {
         if request.side == Some(self.side) {
             return Err(Refusal::SideTaken(self.side));
         }
         let link = self.memory.size();
         if let Some(asked) = request.shm_size.filter(|&asked| asked != link) {
             return Err(Refusal::SizeDiffers { link, asked });
+        }
+        if is_restart {
+            self.drop_held_signals();
         }
         Ok(Seat {
             side: self.side.other(),
@@ -207,6 +209,15 @@ impl End {
             incoming: self.peer().outgoing,
             outgoing: self.incoming.clone(),
         })
+    }
+
+    fn drop_held_signals(&self) {
+        for flag in &self.incoming {
+            flag.take();
+        }
+        if let Some(observer) = &mut self.state.lock().observer {
+            observer(LinkChange::PeerRestarting);
+        }
     }
 
     pub(crate) fn peer_arrived(&self) {
@@ -229,18 +240,18 @@ impl End {
     }
 
     pub(crate) fn fail(&self, error: Error) {
-        let watched = &mut *self.watched.lock();
-        match &mut watched.observer {
-            Some(observer) => observer(Err(error)),
-            None => watched.failure = Some(error),
+        let state = &mut *self.state.lock();
+        match &mut state.observer {
+            Some(observer) => observer(LinkChange::Failed(error)),
+            None => state.failure = Some(error),
         }
     }
 
     fn change_peer(&self, change: impl FnOnce(&mut Peer)) {
-        let watched = &mut *self.watched.lock();
-        change(&mut watched.peer);
-        if let Some(observer) = &mut watched.observer {
-            observer(Ok(&watched.peer));
+        let state = &mut *self.state.lock();
+        change(&mut state.peer);
+        if let Some(observer) = &mut state.observer {
+            observer(LinkChange::Peer(&state.peer));
         }
     }
 }
@@ -268,8 +279,7 @@ impl Deref for Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         // The observer may hold the end, which would keep both alive.
-        let observer = self.end.watched.lock().observer.take();
-        drop(observer);
+        self.end.stop_observing();
         if let Some(leave) = self.leave.take() {
             leave();
         }

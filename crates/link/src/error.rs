@@ -1,8 +1,8 @@
 use tandem_os::OsError;
+use tandem_spec::{ErrorKind, Side, Size};
 
 use crate::ivshmem::{MAX_PEERS, MAX_VECTORS};
 use crate::memory::{MAX_SHM_SIZE, MIN_SHM_SIZE};
-use crate::{Side, Size};
 
 /// Why an end could not join a link, or stay on it.
 #[derive(Debug, thiserror::Error)]
@@ -49,6 +49,20 @@ pub enum Error {
     Silent(&'static str),
     #[error("stopped while joining")]
     Stopped,
+}
+
+impl From<Error> for tandem_spec::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error {
+            Error::Refused(_) | Error::BrokerFull | Error::BrokerOutOfDescriptors => {
+                ErrorKind::LinkRefused
+            }
+            Error::BadVectors(_) => ErrorKind::Config,
+            Error::Stopped => ErrorKind::Stopped,
+            _ => ErrorKind::Link,
+        };
+        Self::from_cause(kind, error)
+    }
 }
 
 /// Why the end that was there first turned a newcomer away.

@@ -9,13 +9,12 @@ mod fds;
 pub mod ivshmem;
 mod local;
 mod memory;
-mod size;
 mod socket;
 
-pub use end::{End, Membership, Peer, Request, Side};
+pub use end::{End, LinkChange, Membership, Peer, Request};
 pub use error::{Error, Refusal};
 pub use event::{CHANNELS, EVENTS, Event};
 pub use local::LocalLink;
 pub use memory::{SharedMemory, check_shm_size};
-pub use size::Size;
-pub use socket::{JoinDeadline, PrivateListener, connect_private, join};
+pub use socket::{JoinDeadline, PrivateListener, connect_private, join, rejoin};
+pub use tandem_spec::Side;

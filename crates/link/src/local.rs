@@ -1,3 +1,5 @@
+//! A link whose two ends are in one process.
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -12,11 +14,20 @@ pub struct LocalLink(Arc<Mutex<Vec<Arc<End>>>>);
 impl LocalLink {
     /// Takes a free end, making the link if nobody is on it.
     pub fn join(&self, request: Request) -> Result<Membership, Error> {
+        self.take_seat(request, None)
+    }
+
+    /// Takes the seat of `former` again after a restart. `former` must have left the link.
+    pub fn rejoin(&self, former: &End) -> Result<Membership, Error> {
+        self.take_seat(former.same_seat(), Some(former))
+    }
+
+    fn take_seat(&self, request: Request, former: Option<&End>) -> Result<Membership, Error> {
         let mut ends = self.0.lock();
         let end = match ends.as_slice() {
-            [] => End::first(request)?,
+            [] => End::first(request, former)?,
             [older] => {
-                let end = End::second(older.offer(request)?)?;
+                let end = End::second(older.offer(request, former.is_some())?)?;
                 older.peer_arrived();
                 end
             }

@@ -11,7 +11,7 @@ fn the_last_end_removes_the_path_while_a_child_still_holds_the_socket() {
     let folder = tempfile::tempdir().unwrap();
     let [path, private] = ["link", "private"].map(|name| folder.path().join(name));
     let join =
-        |()| tandem_link::join(&path, Request::default(), JoinDeadline::new(None, None)).unwrap();
+        |()| tandem_link::join(&path, Request::default(), JoinDeadline::new(None, &[])).unwrap();
     let holders = ([(); 2].map(join), PrivateListener::bind(&private).unwrap());
     let (mut parent, mut child) = UnixStream::pair().unwrap();
     let mut command = std::process::Command::new("true");

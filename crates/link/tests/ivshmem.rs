@@ -55,7 +55,7 @@ fn join<T>(serve: impl FnOnce(&Server) -> T) -> (Result<Connection, Error>, Serv
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("socket");
     std::thread::scope(|scope| {
-        let client = scope.spawn(|| Client::join(&path, 2, JoinDeadline::new(None, None)));
+        let client = scope.spawn(|| Client::join(&path, 2, JoinDeadline::new(None, &[])));
         let server = Server(UnixListener::bind(&path).unwrap().accept().unwrap().0);
         let served = serve(&server);
         (client.join().unwrap(), server, served)

@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use tandem_link::{Error, Event, JoinDeadline, LocalLink, Membership, Refusal, Request, Side};
+use tandem_link::{
+    Error, Event, JoinDeadline, LinkChange, LocalLink, Membership, Refusal, Request, Side,
+};
 
 const GREETING: &[u8; 16] = b"TANDEMBX\x01\0\0\0\0\0\0\0";
 const WELCOME_4K: &[u8; 16] = b"\0\x10\0\0\0\0\0\0\x01\0\0\0\0\0\0\0";
@@ -23,7 +25,7 @@ fn place() -> (tempfile::TempDir, PathBuf) {
 }
 
 fn join(path: &Path) -> Result<Membership, Error> {
-    tandem_link::join(path, Request::default(), JoinDeadline::new(None, None))
+    tandem_link::join(path, Request::default(), JoinDeadline::new(None, &[]))
 }
 
 fn refusal(path: &Path) -> String {
@@ -32,7 +34,11 @@ fn refusal(path: &Path) -> String {
 
 fn await_peer(end: &Membership, attached: bool) {
     let (sender, changes) = mpsc::channel();
-    end.observe(move |peer| _ = sender.send(peer.unwrap().attached));
+    end.observe(move |change| {
+        if let LinkChange::Peer(peer) = change {
+            let _ = sender.send(peer.attached);
+        }
+    });
     while changes.recv_timeout(Duration::from_secs(60)).unwrap() != attached {}
 }
 
@@ -188,7 +194,7 @@ fn an_impostor_is_refused_by_name() {
 fn end_of_file_restarts_the_join_and_silence_ends_it() {
     let (_folder, path) = place();
     let listener = UnixListener::bind(&path).unwrap();
-    let soon = JoinDeadline::new(Some(Instant::now() + Duration::from_millis(100)), None);
+    let soon = JoinDeadline::new(Some(Instant::now() + Duration::from_millis(100)), &[]);
     assert!(matches!(tandem_link::join(&path, Request::default(), soon), Err(Error::Silent(_))));
     drop(listener.accept());
 
@@ -215,4 +221,47 @@ fn a_local_link_has_the_same_rules() {
         assert!(matches!(link.join(Request::default()), Err(Error::Refused(Refusal::Full))));
     }
     assert!(!first.peer().attached);
+}
+
+#[test]
+fn a_newcomer_that_never_takes_its_seat_loses_it_to_the_next() {
+    let (_folder, path) = place();
+    let first = join(&path).unwrap();
+    let mut silent = UnixStream::connect(&path).unwrap();
+    silent.write_all(&[*GREETING, *b"\0\0\0\0\0\0\0\0\xff\xff\xff\xff\0\0\0\0"].concat()).unwrap();
+    let mut answer = [0; 32];
+    silent.read_exact(&mut answer).unwrap();
+    assert_eq!(answer[28..], [0; 4], "it is welcomed");
+
+    assert_linked([&first, &join(&path).unwrap()]);
+    assert_eq!(first.peer().attachments, 1);
+    assert_eq!(silent.read(&mut answer).unwrap(), 0, "it is told to start again");
+}
+
+#[test]
+fn an_end_that_restarts_keeps_its_side_and_the_memory_and_no_old_signal() {
+    let (_folder, path) = place();
+    let rejoin = |end: Membership| {
+        let former = std::sync::Arc::clone(&end);
+        drop(end);
+        tandem_link::rejoin(&path, &former, JoinDeadline::new(None, &[])).unwrap()
+    };
+    let request = Request { side: Some(Side::One), shm_size: Some(8192) };
+    let alone = tandem_link::join(&path, request, JoinDeadline::new(None, &[])).unwrap();
+    alone.store_word(1, 7);
+    alone.memory().bytes().copy_from(&[9u8]);
+
+    let restarter = rejoin(alone);
+    let survivor = join(&path).unwrap();
+    assert_linked([&restarter, &survivor]);
+    restarter.peer().signal(Event::Data(0)).raise();
+    survivor.peer().signal(Event::Data(0)).raise();
+    let restarter = rejoin(restarter);
+    assert_linked([&restarter, &survivor]);
+    assert!(![&restarter, &survivor].iter().any(|end| end.incoming(Event::Data(0)).is_raised()));
+
+    let mut byte = [0u8];
+    restarter.memory().bytes().copy_to(&mut byte);
+    assert_eq!((restarter.side(), survivor.peer_word(1), byte), (Side::One, 7, [9]));
+    assert_eq!(survivor.peer().attachments, 2);
 }

@@ -1,125 +1,108 @@
-//! The loop that waits on descriptors. Mode `simple` receives through it, so from a wake-up to a
-//! handler there is only an index.
+//! The event loop, on rust-vmm's event-manager. Signals on the VMM's path arrive through it.
 
-use std::os::fd::AsFd;
+use std::io;
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use parking_lot::Mutex;
+use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use tandem_devices::host::{self, Result};
 use tandem_os::{Context, EventFlag};
 use tandem_queue::{Pace, Policy};
 
-use crate::run::Run;
+use crate::status::BootStatus;
 
 struct Watch {
-    /// Open for as long as it is watched.
-    _source: Box<dyn AsFd + Send>,
+    flag: Arc<EventFlag>,
     handler: Box<dyn FnMut() + Send>,
 }
 
-/// Adds to the loop, from any thread.
-#[derive(Clone)]
-struct Registrar {
-    epoll: Arc<Epoll>,
-    /// The way to the loop, and the index of the next watch.
-    next: Arc<Mutex<(mpsc::Sender<Watch>, u64)>>,
+impl MutEventSubscriber for Watch {
+    fn process(&mut self, _: Events, _: &mut EventOps) {
+        (self.handler)();
+    }
+
+    /// This cannot return an error, so [`EventLoop::subscribe`] registers the descriptor.
+    fn init(&mut self, _: &mut EventOps) {}
 }
 
-impl Registrar {
-    fn add(&self, source: Box<dyn AsFd + Send>, handler: Box<dyn FnMut() + Send>) -> Result {
-        let (to_loop, index) = &mut *self.next.lock();
-        let event = EpollEvent::new(EpollFlags::EPOLLIN, *index);
-        self.epoll.add(source.as_fd(), event).context("watch a descriptor")?;
-        *index += 1;
-        // A loop that is gone has no use for it.
-        let _ = to_loop.send(Watch { _source: source, handler });
-        Ok(())
+/// Hands watches to the loop, from any thread.
+pub(crate) struct Registrar {
+    to_loop: mpsc::Sender<Watch>,
+    has_sent: Arc<EventFlag>,
+}
+
+impl host::EventLoop for Registrar {
+    fn watch(&self, flag: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) {
+        // A loop that has ended has no use for it.
+        let _ = self.to_loop.send(Watch { flag, handler });
+        self.has_sent.raise();
     }
 }
 
 pub(crate) struct EventLoop {
-    registrar: Registrar,
+    manager: EventManager<Watch>,
     added: mpsc::Receiver<Watch>,
-    /// Only if it may poll.
+    has_sent: Arc<EventFlag>,
+    /// Decides when to poll instead of sleeping; `None` if the loop always sleeps.
     pace: Option<Pace>,
-    run: Arc<Run>,
+    status: Arc<BootStatus>,
 }
 
 impl EventLoop {
-    pub(crate) fn new(run: Arc<Run>, may_poll: bool) -> Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).context("create the event loop")?;
-        let (to_loop, added) = mpsc::channel();
-        let registrar =
-            Registrar { epoll: Arc::new(epoll), next: Arc::new(Mutex::new((to_loop, 0))) };
-        Ok(Self { registrar, added, pace: may_poll.then(|| Pace::new(Policy::default())), run })
+    pub(crate) fn new(status: Arc<BootStatus>, may_poll: bool) -> Result<(Self, Arc<Registrar>)> {
+        let manager = EventManager::new().map_err(os_error).context("create the event loop")?;
+        let ((to_loop, added), has_sent) = (mpsc::channel(), Arc::new(EventFlag::new()?));
+        let registrar = Arc::new(Registrar { to_loop, has_sent: has_sent.clone() });
+        let pace = may_poll.then(|| Pace::new(Policy::default()));
+        Ok((Self { manager, added, has_sent, pace, status }, registrar))
     }
 
-    /// Calls `handler` from `deadline` on. Unlike a timeout on each wait, it costs a wait nothing.
-    pub(crate) fn at(&mut self, deadline: Instant, handler: Box<dyn FnMut() + Send>) -> Result {
-        let action = "set a timer";
-        let timer =
-            TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC).context(action)?;
-        // Zero would turn the timer off.
-        let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
-        timer.set(Expiration::OneShot(left.into()), TimerSetTimeFlags::empty()).context(action)?;
-        self.registrar.add(Box::new(timer), handler)
-    }
+    /// Calls handlers until the boot is over.
+    pub(crate) fn run(mut self) -> Result {
+        const SLEEP: i32 = -1;
+        let has_sent = self.has_sent.clone();
+        has_sent.take();
+        self.subscribe(Watch { flag: self.status.over.clone(), handler: Box::new(|| {}) })?;
+        self.subscribe(Watch {
+            flag: has_sent.clone(),
+            handler: Box::new(move || _ = has_sent.take()),
+        })?;
 
-    /// Returns when the run is over.
-    pub(crate) fn serve(&mut self) -> Result {
-        let Self { registrar, added, pace, run } = self;
-        registrar.add(Box::new(run.over.clone()), Box::new(|| {}))?;
-        let (mut watches, mut events) = (Vec::new(), [EpollEvent::empty(); 32]);
-        let (started, mut timeout) = (Instant::now(), EpollTimeout::NONE);
+        let (started, mut timeout_ms) = (Instant::now(), SLEEP);
         loop {
-            let count = match registrar.epoll.wait(&mut events, timeout) {
-                Err(Errno::EINTR) => 0,
-                count => count.context("wait for events")?,
-            };
-            for index in events[..count].iter().filter_map(|it| usize::try_from(it.data()).ok()) {
-                // A watch is sent just after its descriptor is added.
-                watches.extend(added.iter().take((index + 1).saturating_sub(watches.len())));
-                (watches[index].handler)();
+            while let Ok(watch) = self.added.try_recv() {
+                self.subscribe(watch)?;
             }
-            if run.is_over() {
+            let count = self.manager.run_with_timeout(timeout_ms);
+            let count = count.map_err(os_error).context("wait for events")?;
+            if self.status.is_over() {
                 return Ok(());
             }
             if count > 0 {
-                run.counters.event_loop_wakeups.count();
+                self.status.counters.event_loop_wakeups.count();
             } else {
-                // A poll gives way to any thread that has work.
+                // While it polls, the loop gives way to any thread that has work.
                 std::thread::yield_now();
             }
-            if let Some(pace) = pace {
+            if let Some(pace) = &mut self.pace {
                 let now = started.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
                 pace.note(now, count as u64);
-                timeout =
-                    if pace.should_poll(now) { EpollTimeout::ZERO } else { EpollTimeout::NONE };
+                timeout_ms = if pace.should_poll(now) { 0 } else { SLEEP };
             }
         }
     }
-}
 
-impl host::EventLoop for EventLoop {
-    fn watch(&mut self, signal: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) -> Result {
-        self.registrar.watch(signal, handler)
-    }
-
-    fn remote(&self) -> Box<dyn host::EventLoop + Send> {
-        self.registrar.remote()
+    fn subscribe(&mut self, watch: Watch) -> Result {
+        let events = Events::new(watch.flag.eventfd(), EventSet::IN);
+        let id = self.manager.add_subscriber(watch);
+        let added = self.manager.event_ops(id).and_then(|mut ops| ops.add(events));
+        added.map_err(os_error).context("watch a descriptor")
     }
 }
 
-impl host::EventLoop for Registrar {
-    fn watch(&mut self, signal: Arc<EventFlag>, handler: Box<dyn FnMut() + Send>) -> Result {
-        self.add(Box::new(signal), handler)
-    }
-
-    fn remote(&self) -> Box<dyn host::EventLoop + Send> {
-        Box::new(self.clone())
+fn os_error(error: event_manager::Error) -> io::Error {
+    match error {
+        event_manager::Error::Epoll(errno) => errno.into(),
+        other => io::Error::other(other),
     }
 }

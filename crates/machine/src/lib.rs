@@ -1,34 +1,44 @@
-//! A PC without firmware, on KVM: it loads a kernel, wires up the devices and runs them.
+//! One boot of a PC without firmware, on KVM.
 //!
-//! All that is particular to x86 is in `x86/`. This crate is internal to `tandem-vmm` and has no
-//! stable interface.
+//! A [`BootPlan`] is made once for a guest, and checks all its options. Each [`Boot`] made from it
+//! has its own VM, RAM, vCPU threads and devices, and lasts from one reset to the next. A boot only
+//! borrows the guest's links and console.
+//!
+//! This crate is internal to `tandem-vmm` and has no stable interface.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("Tandem runs on x86-64 Linux");
 
-mod assembly;
-mod config;
-mod error;
-mod event_loop;
-mod input;
-mod kvm;
-mod machine;
-mod memory;
-mod run;
-mod share;
-mod stats;
-mod trace;
-mod tuning;
-mod x86;
+// A module imports only from those that are listed after it. tests/layers.rs checks that.
+mod boot;
 
-pub use assembly::AgentPorts;
-pub use config::{Config, IvshmemConfig, LinkConfig, Meeting};
-pub use error::Error;
-pub use kvm::support::{Capability, Virtualization, capabilities, virtualization};
-pub use machine::Machine;
+mod stats;
+
+mod devices;
+
+mod plan;
+
+mod event_loop;
+
+mod tuning;
+
+mod kvm;
+
+mod arch;
+
+mod input;
+mod memory;
+mod share;
+mod status;
+mod virtualization;
+
+pub use arch::{Registers, VcpuState};
+pub use boot::Boot;
+pub use devices::{AgentPorts, BootResources, DevicesSnapshot, MailboxEnd};
+pub use kvm::support::{Capability, capabilities, virtualization};
+pub use kvm::vcpu::{Answer, Command};
 pub use memory::{MemoryStats, PageFaults};
-pub use run::Ending;
-pub use share::ShareConfig;
+pub use plan::{BootPlan, check_files, grants, try_load};
 pub use stats::Stats;
-pub use trace::Trace;
-pub use tuning::{HostFacts, Tuning, Wishes};
+pub use tuning::HostFacts;
+pub use virtualization::Virtualization;

@@ -1,53 +1,58 @@
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, PathBuf};
+//! A shared folder, checked and held open.
 
-use crate::Error;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use tandem_spec::{Error, ErrorKind, ShareSpec};
 
 /// It must fit the device's configuration space, and a line.
 const LONGEST_MOUNT_POINT: usize = 1024;
 
-/// A host folder for the guest to mount.
-#[derive(Clone, Debug)]
-pub struct ShareConfig {
-    /// On the host.
-    pub folder: PathBuf,
-    /// In the guest; by default the folder's own path.
-    pub mount_point: Option<PathBuf>,
-    /// Enforced by the host.
-    pub read_only: bool,
+pub(crate) struct OpenShare {
+    /// Through another share, a guest could put a link where the folder was and then reset. So each
+    /// boot serves this descriptor, and never looks the path up again.
+    root: File,
+    pub(crate) read_only: bool,
+    /// The 9p mount tag, from which the guest's init reads the order, the mode and the mount point.
+    pub(crate) tag: Vec<u8>,
 }
 
-impl ShareConfig {
-    /// The same share, checked, with a canonical folder and a mount point.
-    pub(crate) fn resolve(&self) -> Result<Self, Error> {
-        let refuse = |why: &dyn std::fmt::Display| {
-            Error::Config(format!("cannot share {}: {why}", self.folder.display()))
-        };
-        let folder = self.folder.canonicalize().map_err(|error| refuse(&error))?;
-        folder.read_dir().map_err(|error| refuse(&error))?;
-        let own_path = || std::path::absolute(&self.folder).ok().filter(|path| is_plain(path));
-        let at = self.mount_point.clone().or_else(own_path).unwrap_or_else(|| folder.clone());
+impl OpenShare {
+    /// Opens the guest's `index`th share.
+    pub(crate) fn new((index, share): (usize, &ShareSpec)) -> Result<Self, Error> {
+        let subject = format!("cannot share {}", share.folder.display());
+        let refuse = |error: io::Error| Error::from_cause(ErrorKind::Config, error).about(&subject);
+        let folder = share.folder.canonicalize().map_err(refuse)?;
+        folder.read_dir().map_err(refuse)?;
+        let root = File::open(&folder).map_err(refuse)?;
+
+        let own_path = || std::path::absolute(&share.folder).ok().filter(|path| is_plain(path));
+        let at = share.mount_point.clone().or_else(own_path).unwrap_or(folder);
         let bytes = at.as_os_str().as_bytes();
         if !is_plain(&at)
             || bytes.len() > LONGEST_MOUNT_POINT
             || bytes.iter().any(u8::is_ascii_control)
         {
-            return Err(refuse(&format!(
+            let why = format!(
                 "{at:?} is no mount point; name an absolute path below /, of at most {LONGEST_MOUNT_POINT} bytes"
-            )));
+            );
+            return Err(Error::config(why).about(subject));
         }
-        Ok(Self { folder, mount_point: Some(at), read_only: self.read_only })
+        let mode = if share.read_only { "ro" } else { "rw" };
+        let tag = [format!("{index}:{mode}:").as_bytes(), bytes].concat();
+        Ok(Self { root, read_only: share.read_only, tag })
     }
 
-    /// The guest's init reads the order, the mode and the mount point from this.
-    pub(crate) fn tag(&self, index: usize) -> Vec<u8> {
-        let mode = if self.read_only { "ro" } else { "rw" };
-        let at = self.mount_point.as_ref().unwrap_or(&self.folder);
-        [format!("{index}:{mode}:").as_bytes(), at.as_os_str().as_bytes()].concat()
+    /// A path that leads to the open folder, wherever that is now.
+    pub(crate) fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/.", self.root.as_raw_fd()).into()
     }
 }
 
-fn is_plain(path: &std::path::Path) -> bool {
+fn is_plain(path: &Path) -> bool {
     path.is_absolute()
         && path.parent().is_some()
         && path.components().all(|it| it != Component::ParentDir)

@@ -4,11 +4,11 @@ use serde::Serialize;
 use tandem_devices::ivshmem::IvshmemStats;
 use tandem_devices::mailbox::MailboxStats;
 
-use crate::assembly::Watched;
-use crate::run::Counters;
-use crate::{MemoryStats, memory};
+use crate::devices::DeviceHandles;
+use crate::memory::{FaultClock, MemoryStats};
+use crate::status::Counters;
 
-/// A guest's counters.
+/// A guest's counters. Those of events go on across restarts; the rest describes the last boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
@@ -24,23 +24,52 @@ pub struct Stats {
     pub ivshmem: Vec<IvshmemStats>,
     /// The guest's RAM on the host.
     pub memory: MemoryStats,
+    /// How often the guest has booted: 1, and one more for each restart.
+    pub boots: u64,
 }
 
 impl Stats {
-    pub(crate) fn gather(counters: &Counters, parts: &Watched) -> Self {
-        let (resident_bytes, swapped_bytes) = memory::usage(&parts.ram);
+    /// Leaves the resident and the swapped bytes at zero.
+    pub(crate) fn gather(
+        counters: &Counters,
+        devices: &DeviceHandles,
+        faults: Option<&FaultClock>,
+    ) -> Self {
         Self {
             mmio_exits: counters.mmio_exits.get(),
             port_exits: counters.port_exits.get(),
             event_loop_wakeups: counters.event_loop_wakeups.get(),
-            mailboxes: parts.mailboxes.iter().map(|it| it.stats()).collect(),
-            ivshmem: parts.ivshmem.iter().map(|it| it.stats()).collect(),
+            mailboxes: devices.mailboxes.iter().map(|it| it.stats()).collect(),
+            ivshmem: devices.ivshmem.iter().map(|it| it.stats()).collect(),
             memory: MemoryStats {
-                resident_bytes,
-                swapped_bytes,
-                reported_free_bytes: parts.balloon.as_ref().map_or(0, |it| it.reported()),
-                page_faults: parts.faults.as_ref().and_then(|it| it.read()),
+                reported_free_bytes: devices.balloon.as_ref().map_or(0, |it| it.reported()),
+                page_faults: faults.and_then(FaultClock::read),
+                ..MemoryStats::default()
             },
+            boots: 1,
         }
+    }
+
+    /// Adds the counts of the boots before this one.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn after(mut self, earlier: &Self) -> Self {
+        self.mmio_exits += earlier.mmio_exits;
+        self.port_exits += earlier.port_exits;
+        self.event_loop_wakeups += earlier.event_loop_wakeups;
+        for (now, earlier) in self.mailboxes.iter_mut().zip(&earlier.mailboxes) {
+            now.signals_sent_by_vmm += earlier.signals_sent_by_vmm;
+            now.signals_received_by_vmm += earlier.signals_received_by_vmm;
+        }
+        for (now, earlier) in self.ivshmem.iter_mut().zip(&earlier.ivshmem) {
+            now.signals_sent_by_vmm += earlier.signals_sent_by_vmm;
+            now.signals_received_by_vmm += earlier.signals_received_by_vmm;
+        }
+        self.memory.reported_free_bytes += earlier.memory.reported_free_bytes;
+        if let Some(earlier) = &earlier.memory.page_faults {
+            self.memory.page_faults.get_or_insert_default().merge(earlier);
+        }
+        self.boots += earlier.boots;
+        self
     }
 }

@@ -25,13 +25,37 @@ const LINE: u32 = 64;
 const LARGEST_RING: u32 = 1 << 30;
 pub(crate) const LEAST: u32 = 2 * (CONTROL + LINE);
 
-/// Which end of the channel. The two ends take different sides.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One of the two ends of a link or of a channel. A guest reads its side from the CFG register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
-    /// Side 0 of a mailbox, or the lower of two ivshmem IDs.
+    /// Side 0 of a mailbox, which its first end takes unless it names the other; or the lower of two ivshmem IDs.
     Zero,
     /// The other.
     One,
+}
+
+impl Side {
+    /// 0 or 1.
+    pub const fn index(self) -> usize {
+        self as usize
+    }
+
+    /// The side numbered `index`, if there is one.
+    pub const fn from_index(index: u32) -> Option<Self> {
+        match index {
+            0 => Some(Self::Zero),
+            1 => Some(Self::One),
+            _ => None,
+        }
+    }
+
+    /// The peer's side.
+    pub const fn other(self) -> Self {
+        match self {
+            Self::Zero => Self::One,
+            Self::One => Self::Zero,
+        }
+    }
 }
 
 /// What one side writes, as offsets.

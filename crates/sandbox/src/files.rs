@@ -27,13 +27,13 @@ pub enum Access {
     Socket,
     /// A UNIX socket that another serves. It takes system calls, but no right to a file.
     Connect,
+    /// Sockets that are made in pairs and have no path, so the grant names none.
+    SocketPair,
     /// A folder that a guest reads.
     ReadShare,
     /// A folder that a guest reads and changes.
     WriteShare,
-    /// A folder that the set-up and the event loop read.
-    Statistics,
-    /// The folder of tracepoints that the event loop listens to.
+    /// The folder of tracepoints that page faults are timed with.
     Tracepoints,
 }
 
@@ -44,13 +44,11 @@ pub struct Grant(pub PathBuf, pub Access);
 impl Access {
     fn rights(self) -> BitFlags<AccessFs> {
         match self {
-            Self::Read | Self::ReadShare | Self::Statistics | Self::Tracepoints => {
-                ReadFile | ReadDir
-            }
+            Self::Read | Self::ReadShare | Self::Tracepoints => ReadFile | ReadDir,
             Self::Write | Self::WritePrivately => ReadFile | WriteFile | Truncate,
             Self::Control => ReadFile | WriteFile | IoctlDev,
             Self::Socket => MakeSock | MakeReg | WriteFile | RemoveFile,
-            Self::Connect => BitFlags::EMPTY,
+            Self::Connect | Self::SocketPair => BitFlags::EMPTY,
             Self::WriteShare => {
                 ReadFile
                     | ReadDir
@@ -70,7 +68,6 @@ impl Access {
             || match self {
                 Self::Socket => role == Role::Socket,
                 Self::ReadShare | Self::WriteShare => role == Role::Share,
-                Self::Statistics => role == Role::Events,
                 _ => false,
             }
     }
@@ -108,7 +105,7 @@ impl Opened {
 
     pub(crate) fn restrict(&self, role: Role) -> io::Result<()> {
         // The filter lets these open nothing.
-        if matches!(role, Role::Vcpu | Role::Plain) {
+        if matches!(role, Role::Events | Role::Vcpu | Role::Plain) {
             return Ok(());
         }
         let restrict = || {

@@ -11,6 +11,7 @@ use seccompiler::{
 use syscalls::Sysno;
 
 use crate::calls::{self, Role, Uses};
+use crate::ioctls;
 
 // Classic BPF, and the fields of `seccomp_data`.
 const LOAD: u16 = 0x20;
@@ -63,10 +64,13 @@ fn compile(role: Role, uses: Uses) -> Result<BpfProgram, BackendError> {
 fn allowed_arguments(call: Sysno, role: Role) -> Result<Vec<SeccompRule>, BackendError> {
     let bits = |flags: i32| flags.cast_unsigned();
     let (argument, mask, values) = match call {
-        Sysno::ioctl => (1, u32::MAX, calls::ioctls(role)),
+        // The kernel takes a request as 32 bits.
+        Sysno::ioctl => {
+            (1, u32::MAX, ioctls::allowed(role).into_iter().flat_map(u32::try_from).collect())
+        }
         Sysno::mmap | Sysno::mprotect => (2, bits(libc::PROT_EXEC), vec![0]),
         Sysno::clone => (0, bits(libc::CLONE_THREAD), vec![bits(libc::CLONE_THREAD)]),
-        Sysno::socket => (0, u32::MAX, vec![bits(libc::AF_UNIX)]),
+        Sysno::socket | Sysno::socketpair => (0, u32::MAX, vec![bits(libc::AF_UNIX)]),
         Sysno::tgkill => (0, u32::MAX, vec![std::process::id()]),
         Sysno::prlimit64 | Sysno::sched_setaffinity => (0, u32::MAX, vec![0]),
         Sysno::prctl => {

@@ -6,6 +6,7 @@
 mod calls;
 mod files;
 mod filter;
+mod ioctls;
 mod violation;
 
 use std::cell::RefCell;
@@ -17,6 +18,17 @@ use std::thread::JoinHandle;
 pub use calls::Role;
 pub use files::{Access, Grant, kernel_has_landlock};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+
+/// Why a sandbox ends a run.
+#[derive(Debug, thiserror::Error)]
+pub enum SandboxError {
+    /// The host refused.
+    #[error("cannot set up the sandbox: {0}")]
+    SetUp(#[from] io::Error),
+    /// A thread tried this call. It was not carried out.
+    #[error("the sandbox stopped the system call {0}")]
+    Violation(String),
+}
 
 /// The files that a group of threads may reach, and the first forbidden call among them.
 pub struct Sandbox {
@@ -31,7 +43,7 @@ thread_local!(static OF_THREAD: RefCell<Option<Arc<Sandbox>>> = const { RefCell:
 
 impl Sandbox {
     /// Confines nothing yet. A path that does not exist is left out.
-    pub fn new(grants: &[Grant]) -> io::Result<Arc<Self>> {
+    pub fn new(grants: &[Grant]) -> Result<Arc<Self>, SandboxError> {
         violation::install_handler()?;
         let (files, uses) = (files::Opened::new(grants)?, calls::Uses::of(grants));
         Ok(Arc::new(Self { files, uses, alarm: violation::Alarm::new()? }))
@@ -55,17 +67,17 @@ impl Sandbox {
     }
 
     /// Confines this thread and all that it will start, for good. Call it on a process's only thread.
-    pub fn enter(self: Arc<Self>) -> io::Result<()> {
+    pub fn enter(self: Arc<Self>) -> Result<(), SandboxError> {
         OF_PROCESS
             .set(self.clone())
             .map_err(|_| io::Error::other("this process has one already"))?;
-        SigSet::from(Signal::SIGSYS).thread_unblock()?;
-        self.confine(Role::Process)
+        SigSet::from(Signal::SIGSYS).thread_unblock().map_err(io::Error::from)?;
+        Ok(self.confine(Role::Process)?)
     }
 
-    /// What the first forbidden call was, in words. It was not carried out.
-    pub fn violation(&self) -> Option<String> {
-        self.alarm.describe()
+    /// Fails, naming the first, if a forbidden call was tried.
+    pub fn check(&self) -> Result<(), SandboxError> {
+        self.alarm.first_call().map_or(Ok(()), |call| Err(SandboxError::Violation(call)))
     }
 
     fn confine(&self, role: Role) -> io::Result<()> {
@@ -89,6 +101,10 @@ pub fn spawn(
 ) -> io::Result<JoinHandle<()>> {
     let builder = std::thread::Builder::new().name(name.into());
     let Some(sandbox) = Sandbox::current() else { return builder.spawn(work) };
+    // In a confined process, every thread inherits this role's rules, and a copy would only be slower.
+    if role == Role::Process && OF_PROCESS.get().is_some_and(|it| Arc::ptr_eq(it, &sandbox)) {
+        return builder.spawn(work);
+    }
     let (report, result) = mpsc::sync_channel(1);
     let thread = builder.spawn(move || {
         // A handler of the program's own could make any call, so it gets no signal here.
@@ -152,7 +168,7 @@ mod tests {
             // SAFETY: with these arguments, each call would fail or do no harm.
             let result =
                 on_thread(&sandbox, role, move || unsafe { libc::syscall(number, a, b, c) });
-            let violation = sandbox.violation().unwrap_or_default();
+            let violation = sandbox.check().unwrap_err().to_string();
             assert!(result == -1 && violation.ends_with(name), "{role:?}, {name}: {violation}");
         }
         assert!(std::process::Command::new("true").status().unwrap().success());
@@ -166,7 +182,7 @@ mod tests {
                 || std::os::unix::net::UnixStream::connect("/nowhere/server").unwrap_err();
             let error = on_thread(&sandbox, Role::Process, connect).raw_os_error();
             let expected = if grants.is_empty() { libc::EPERM } else { libc::ENOENT };
-            assert_eq!((error, sandbox.violation().is_some()), (Some(expected), grants.is_empty()));
+            assert_eq!((error, sandbox.check().is_err()), (Some(expected), grants.is_empty()));
         }
     }
 
@@ -208,9 +224,13 @@ mod tests {
             });
             assert_eq!(
                 rights,
-                if has_landlock || role == Role::Vcpu { expected } else { "rw rw rw rw" }
+                if has_landlock || matches!(role, Role::Events | Role::Vcpu) {
+                    expected
+                } else {
+                    "rw rw rw rw"
+                }
             );
         }
-        assert_eq!(sandbox.violation(), None);
+        sandbox.check().unwrap();
     }
 }

@@ -43,15 +43,15 @@ impl Alarm {
         work();
     }
 
-    pub(crate) fn describe(&self) -> Option<String> {
+    /// The name of the first forbidden call.
+    pub(crate) fn first_call(&self) -> Option<String> {
         let first = Some(self.first.load(Ordering::Acquire)).filter(|&first| first != NONE)?;
         let (number, argument) = (first >> 32, first & 0xffff_ffff);
-        let name = match usize::try_from(number).ok().and_then(Sysno::new) {
+        Some(match usize::try_from(number).ok().and_then(Sysno::new) {
             Some(Sysno::ioctl) => format!("ioctl {argument:#x}"),
             Some(call) => call.name().into(),
             None => number.to_string(),
-        };
-        Some(format!("the sandbox stopped the system call {name}"))
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use tandem::IvshmemActivity::{Joined, Left, Vector};
 use tandem::{Ivshmem, IvshmemPeer};
 
-use super::{Action, patiently};
+use super::{Action, wait_in_steps};
 use crate::status::CommandResult;
 
 /// Rings go to the peer `to`, or to all the others.
@@ -17,7 +17,7 @@ pub fn act(
     is_over: &AtomicBool,
 ) -> CommandResult<()> {
     let peer = IvshmemPeer::join(server)?;
-    let next = || patiently(is_over, |step| peer.next(step));
+    let next = || wait_in_steps(is_over, |step| peer.next(step));
     let targets =
         || Vec::from_iter(peer.peers().into_iter().filter(|&id| to.is_none_or(|to| to == id)));
     match action {

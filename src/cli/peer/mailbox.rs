@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use tandem::{Activity, Event, HostPeer, Link};
 
-use super::{Action, patiently};
+use super::{Action, wait_in_steps};
 use crate::status::CommandResult;
 
 pub fn act(link: &Link, action: Action, is_over: &AtomicBool) -> CommandResult<()> {
     let peer = HostPeer::join(link)?;
-    let next = || patiently(is_over, |step| peer.next(step));
+    let next = || wait_in_steps(is_over, |step| peer.next(step));
     match action {
         Action::Echo { count } => echo(&peer, count.unwrap_or(u64::MAX), next),
         Action::Send { channel, word, reply } => send(&peer, channel.into(), word, reply, next),
@@ -70,20 +70,34 @@ fn watch(
     ack: bool,
     next: impl Fn() -> CommandResult<Activity>,
 ) -> CommandResult<()> {
+    let mut changes_told = 0;
     while left > 0 {
-        let activity = next()?;
-        let line = match activity {
-            Activity::Event(Event::Data(channel)) => {
-                format!("data {channel} {:#x}", peer.word(channel)?)
+        let Activity::Event(event) = next()? else {
+            // Changes can merge, as in a quick restart. They are arrivals and departures in turn.
+            let (arrivals, is_attached) = (peer.attachments(), peer.is_attached());
+            if peer.attachments() != arrivals {
+                continue;
             }
-            Activity::Event(Event::TxDone(channel)) => format!("tx_done {channel}"),
-            _ => if peer.is_attached() { "attached" } else { "left" }.into(),
+            while changes_told < (2 * arrivals).saturating_sub(is_attached.into()) {
+                writeln!(
+                    io::stdout(),
+                    "{}",
+                    if changes_told % 2 == 0 { "attached" } else { "left" }
+                )?;
+                changes_told += 1;
+            }
+            continue;
         };
-        if let (Activity::Event(Event::Data(channel)), true) = (activity, ack) {
+        let line = match event {
+            Event::Data(channel) => format!("data {channel} {:#x}", peer.word(channel)?),
+            Event::TxDone(channel) => format!("tx_done {channel}"),
+            other => other.to_string(),
+        };
+        if let (Event::Data(channel), true) = (event, ack) {
             peer.signal(Event::TxDone(channel))?;
         }
         writeln!(io::stdout(), "{line}")?;
-        left -= u64::from(activity != Activity::LinkChanged);
+        left -= 1;
     }
     Ok(())
 }

@@ -9,10 +9,10 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use tandem::{ErrorKind, Ivshmem, Mode, Outcome};
+use tandem::{Error, ErrorKind, Ivshmem, Link, Mode, Outcome};
+use tandem_spec::{MailboxSpec, status, values};
 
-use crate::status::{self, CommandResult, Verdict};
-use crate::values::{self, LinkSpec};
+use crate::status::CommandResult;
 use crate::{signals, stdio};
 
 /// How soon a wait notices that the command is to end.
@@ -21,8 +21,8 @@ const STEP: Duration = Duration::from_millis(100);
 #[derive(Args)]
 pub struct Options {
     /// The link, as for --mbox-peer
-    #[arg(value_name = "SOCKET[,shm=SIZE][,side=0|1]", value_parser = LinkSpec::parse)]
-    link: LinkSpec,
+    #[arg(value_name = "SOCKET[,shm=SIZE][,side=0|1]")]
+    link: MailboxSpec,
     /// The shared memory, a power of two from 4K [default: 2M, or the peer's]
     #[arg(long, global = true, value_name = "SIZE", value_parser = values::byte_size)]
     shm: Option<u64>,
@@ -70,10 +70,10 @@ enum Action {
 }
 
 pub fn main(options: &Options) -> CommandResult {
-    let (sender, verdicts) = mpsc::channel();
+    let (sender, outcomes) = mpsc::channel();
     let on_signal = sender.clone();
-    signals::watch(move |signal| _ = on_signal.send(Some(Verdict::signalled(signal))))?;
-    let link = options.link.link(Mode::default(), options.shm);
+    signals::watch(move |signal| _ = on_signal.send(Some(Outcome::Signalled(signal as i32))))?;
+    let link = Link::from_spec(&options.link, Mode::default(), options.shm);
     let action = options.action.unwrap_or(Action::Watch { count: None, ack: false });
     let (server, to) =
         (options.ivshmem.then(|| Ivshmem::socket(&options.link.socket).vectors(64)), options.to);
@@ -86,24 +86,25 @@ pub fn main(options: &Options) -> CommandResult {
             None if to.is_some() => Err("--to needs --ivshmem".into()),
             None => mailbox::act(&link, action, &told),
         };
-        let _ = sender.send(acted.err().map(Verdict::failed));
+        let _ = sender
+            .send(acted.err().map(|why| Outcome::Failed(Error::from_cause(ErrorKind::Link, why))));
     })?;
 
-    let verdict = verdicts.recv_timeout(options.timeout.unwrap_or(Duration::MAX));
-    let Some(verdict) = verdict.unwrap_or_else(|_| Some(Outcome::TimedOut.into())) else {
+    let outcome = outcomes.recv_timeout(options.timeout.unwrap_or(Duration::MAX));
+    let Some(outcome) = outcome.unwrap_or_else(|_| Some(Outcome::TimedOut)) else {
         return Ok(status::SUCCESS);
     };
-    if verdict.status != status::FAILED {
+    if outcome.exit_status() != status::FAILED {
         // Gives it the time to leave the link.
         is_over.store(true, Ordering::Relaxed);
-        let _ = verdicts.recv_timeout(20 * STEP);
+        let _ = outcomes.recv_timeout(20 * STEP);
     }
-    stdio::say(&verdict.message);
-    Ok(verdict.status)
+    stdio::say(&outcome.to_string());
+    Ok(outcome.exit_status())
 }
 
 /// Waits in short steps until something comes or the command is to end.
-fn patiently<T>(
+fn wait_in_steps<T>(
     is_over: &AtomicBool,
     wait: impl Fn(Duration) -> Result<T, tandem::Error>,
 ) -> CommandResult<T> {

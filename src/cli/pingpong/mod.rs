@@ -6,6 +6,7 @@
 mod path;
 mod player;
 mod summary;
+mod tuning;
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
@@ -15,14 +16,15 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 use clap::Args;
-use tandem::{Broker, Host};
+use tandem::{Broker, Host, Outcome};
+use tandem_spec::{TuningRequest, status, values};
 
 use crate::sandbox::SandboxOptions;
-use crate::status::{self, CommandResult, Verdict};
-use crate::tuning::{CHOICE, TuningOptions};
-use crate::{signals, stdio, values};
+use crate::session::TUNING_CHOICE;
+use crate::status::CommandResult;
+use crate::{signals, stdio};
 use path::Path;
-use player::{News, Player, Role};
+use player::{Message, Player, Role};
 use summary::{Measurement, Summary};
 
 const PROBE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe.elf"));
@@ -53,13 +55,13 @@ pub struct Options {
     #[command(flatten)]
     sandbox: SandboxOptions,
     #[command(flatten)]
-    tuning: TuningOptions,
+    tuning: TuningRequest,
 }
 
 pub fn main(options: &Options) -> CommandResult {
-    let (sender, news) = mpsc::sync_channel(64);
+    let (sender, messages) = mpsc::sync_channel(64);
     let on_signal = sender.clone();
-    signals::watch(move |signal| _ = on_signal.send(News::Signal(signal)))?;
+    signals::watch(move |signal| _ = on_signal.send(Message::Signal(signal)))?;
     let host = Host::probe()?.virtualization.to_string();
 
     let device = if options.ivshmem { "ivshmem" } else { "mailbox" };
@@ -68,17 +70,17 @@ pub fn main(options: &Options) -> CommandResult {
         |error| format!("cannot use {}: {error}; set TMPDIR", std::env::temp_dir().display());
     let folder = tempfile::Builder::new().prefix("tandem-").tempdir().map_err(no_folder)?;
     std::fs::write(folder.path().join("probe"), PROBE).map_err(no_folder)?;
-    let mut court =
-        Court { options, folder: folder.path(), sender, news, last_lines: VecDeque::new() };
+    let mut runner =
+        Runner { options, folder: folder.path(), sender, messages, last_lines: VecDeque::new() };
 
     let usual = Path::usual(options.kernel.is_none());
     let paths = if options.mode.is_empty() { &usual } else { &options.mode };
     for (index, &path) in paths.iter().enumerate() {
-        let summary = match court.play(path) {
+        let summary = match runner.measure(path) {
             Ok(measured) => Summary::new(path.to_string(), device, host.clone(), measured),
-            Err(verdict) => {
-                stdio::say(&verdict.message);
-                return Ok(verdict.status);
+            Err(failure) => {
+                stdio::say(&failure.message);
+                return Ok(failure.status);
             }
         };
         let mut text = if options.json { serde_json::to_string(&summary)? } else { summary.row() };
@@ -94,50 +96,70 @@ pub fn main(options: &Options) -> CommandResult {
     Ok(status::SUCCESS)
 }
 
-struct Court<'a> {
+/// Why a row has no result, and the exit status for that.
+struct Failure {
+    status: u8,
+    message: String,
+}
+
+impl Failure {
+    fn new(message: impl ToString) -> Self {
+        Self { status: status::FAILED, message: message.to_string() }
+    }
+
+    fn of(outcome: &Outcome) -> Self {
+        Self { status: outcome.exit_status(), message: outcome.to_string() }
+    }
+}
+
+/// Measures one row after another.
+struct Runner<'a> {
     options: &'a Options,
     folder: &'a std::path::Path,
-    sender: SyncSender<News>,
-    news: Receiver<News>,
+    sender: SyncSender<Message>,
+    messages: Receiver<Message>,
     /// Of both consoles, to show if a guest fails.
     last_lines: VecDeque<String>,
 }
 
-impl Court<'_> {
-    fn play(&mut self, path: Path) -> Result<Measurement, Verdict> {
+impl Runner<'_> {
+    fn measure(&mut self, path: Path) -> Result<Measurement, Failure> {
         // A new one for each row, so that the two guests have the IDs 0 and 1.
         let _broker = self
             .options
             .ivshmem
             .then(|| Broker::builder(self.folder.join("link")).start())
-            .transpose()?;
+            .transpose()
+            .map_err(Failure::new)?;
         let mut measured = Measurement::default();
         let mut players = vec![self.start(Role::Echo, path)?];
         let mut is_done = false;
         while !players.is_empty() {
-            match self.news.recv().map_err(Verdict::failed)? {
-                News::Signal(signal) => return Err(Verdict::signalled(signal)),
-                News::Line(role, line) => {
+            match self.messages.recv().map_err(Failure::new)? {
+                Message::Signal(signal) => {
+                    return Err(Failure::of(&Outcome::Signalled(signal as i32)));
+                }
+                Message::Line(role, line) => {
                     match (role, line.split_once("pingpong: ").map(|it| it.1)) {
                         (Role::Echo, Some("ready")) if players.len() == 1 && !is_done => {
                             players.push(self.start(Role::Ping, path)?);
                         }
                         (Role::Ping, Some("done")) => is_done = true,
                         (_, Some(report)) => {
-                            self.take(report, &mut measured).map_err(Verdict::failed)?
+                            self.take(report, &mut measured).map_err(Failure::new)?
                         }
                         (_, None) => self.note(role, path, line),
                     }
                 }
-                News::Ended(role) => {
+                Message::Ended(role) => {
                     let Some(player) = players.extract_if(.., |it| it.role == role).next() else {
                         continue;
                     };
-                    let report = player.finish().map_err(Verdict::failed)?;
+                    let report = player.finish().map_err(Failure::new)?;
                     if let Some((_, choice)) =
-                        report.said.lines().find_map(|it| it.split_once(CHOICE))
+                        report.said.lines().find_map(|it| it.split_once(TUNING_CHOICE))
                     {
-                        stdio::say(&format!("{path}, {}: {CHOICE}{choice}", role.name()));
+                        stdio::say(&format!("{path}, {}: {TUNING_CHOICE}{choice}", role.name()));
                     }
                     if !is_done {
                         return Err(self.ended_early(role, &report));
@@ -150,16 +172,16 @@ impl Court<'_> {
         }
         let (made, wanted) = (measured.samples.len(), self.options.iterations);
         if made != wanted as usize {
-            return Err(Verdict::failed(format!(
+            return Err(Failure::new(format!(
                 "the guest made {made} of {wanted} round trips in {path}"
             )));
         }
         Ok(measured)
     }
 
-    fn start(&self, role: Role, path: Path) -> Result<Player, Verdict> {
+    fn start(&self, role: Role, path: Path) -> Result<Player, Failure> {
         let Options { kernel, initrd, iterations, timeout, .. } = self.options;
-        let failed = |error| Verdict::failed(format!("cannot start a VMM process: {error}"));
+        let failed = |error| Failure::new(format!("cannot start a VMM process: {error}"));
         let mut command = Command::new(std::env::current_exe().map_err(failed)?);
         command.arg("--kernel").arg(kernel.clone().unwrap_or_else(|| self.folder.join("probe")));
         command.args(initrd.iter().flat_map(|file| ["--initrd".as_ref(), file.as_os_str()]));
@@ -170,7 +192,7 @@ impl Court<'_> {
             "--mode",
             &path.mode().to_string(),
         ]);
-        command.args(self.options.tuning.half(role as usize).arguments());
+        command.args(tuning::arguments(&self.options.tuning.half(role as usize)));
         command.args(self.options.sandbox.no_sandbox.then_some("--no-sandbox"));
         command.args(["--timeout", &timeout.as_secs_f64().to_string()]);
         let cmdline = format!("quiet pingpong_iterations={iterations}{}", path.argument());
@@ -204,14 +226,11 @@ impl Court<'_> {
         self.last_lines.push_back(format!("\n  {}| {line}", role.name()));
     }
 
-    fn ended_early(&self, role: Role, report: &player::Report) -> Verdict {
+    fn ended_early(&self, role: Role, report: &player::Report) -> Failure {
         let last_lines: String = self.last_lines.iter().map(String::as_str).collect();
         let message =
             format!("the {} side ended early: {}{last_lines}", role.name(), report.message);
         let is_guests = matches!(report.exit_status, status::CRASHED | status::TIMED_OUT);
-        Verdict {
-            status: if is_guests { report.exit_status } else { status::FAILED },
-            ..Verdict::failed(message)
-        }
+        Failure { status: if is_guests { report.exit_status } else { status::FAILED }, message }
     }
 }

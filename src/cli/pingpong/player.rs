@@ -28,7 +28,7 @@ impl Role {
     }
 }
 
-pub enum News {
+pub enum Message {
     Line(Role, String),
     Ended(Role),
     Signal(Signal),
@@ -58,7 +58,7 @@ impl Player {
         mut command: Command,
         role: Role,
         folder: &Path,
-        news: SyncSender<News>,
+        messages: SyncSender<Message>,
     ) -> io::Result<Self> {
         let result = folder.join(role.name()).with_extension("json");
         command
@@ -75,11 +75,11 @@ impl Player {
         stdio::spawn(role.name(), move || {
             let mut line = Vec::new();
             while let Ok(1..) = console.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line) {
-                let _ =
-                    news.send(News::Line(role, String::from_utf8_lossy(&line).trim_end().into()));
+                let _ = messages
+                    .send(Message::Line(role, String::from_utf8_lossy(&line).trim_end().into()));
                 line.clear();
             }
-            let _ = news.send(News::Ended(role));
+            let _ = messages.send(Message::Ended(role));
         })?;
         Ok(player)
     }

@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use tandem_link::{CHANNELS, EVENTS, End, Event};
 use tandem_os::EventFlag;
+use tandem_spec::Mode;
 
-use super::{Mode, Step, Tracer, VectorState};
+use super::{Observers, Step, VectorState, layout};
+use crate::delivery::DeliveryPath;
 use crate::host::{Host, Msi, Result};
-use crate::pci::vectors::{ALL, Fate, Vectors, Way, Witness};
+use crate::pci::vectors::{ALL, RelayObserver, RelayResult, Vectors, VectorsState};
 
 pub(super) const LINK_CHANGE: u64 = 1 << EVENTS;
 
@@ -30,34 +32,63 @@ pub(super) fn by_channel(kind: fn(usize) -> Event, events: u64) -> u32 {
     (0..CHANNELS).filter(|&channel| events & bit(kind(channel)) != 0).map(|n| 1 << n).sum()
 }
 
+/// A mailbox's registers and held events. The words and the shared memory are the link's.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MailboxSnapshot {
+    enable: u32,
+    vectors: VectorsState,
+}
+
 pub(super) struct Inbox {
     pub(super) vectors: Vectors,
     link_change: Arc<EventFlag>,
     /// The IEN register.
     enable: u32,
-    /// With one vector for all, an event stays in the status after its interrupt. This is all that
-    /// the guest sees of the mode, and it is independent of the way, so that tracing is unseen.
+    /// With one vector for all events, an event stays in the status registers after its interrupt.
+    /// This follows the mode and not the delivery path, so a guest cannot tell that it is traced.
     shares_vector: bool,
 }
 
 impl Inbox {
+    /// Call [`Self::connect`] next.
     pub(super) fn new(
         host: Arc<dyn Host>,
-        end: &End,
         mode: Mode,
-        tracer: Option<Tracer>,
+        path: DeliveryPath,
+        observers: &Observers,
     ) -> Result<Self> {
-        let shares_vector = mode == Mode::Simple;
-        let way = if shares_vector || tracer.is_some() { Way::Relayed } else { Way::Direct };
-        let mut vectors = Vectors::new(host, mode.vectors(), way);
-        vectors.witness = tracer.map(witness);
-        let link_change = Arc::new(EventFlag::new()?);
-        let mut inbox = Self { vectors, link_change, enable: 0, shares_vector };
-        inbox.set_enable(if shares_vector { 0 } else { ENABLE_CHANNELS })?;
-        for signal in Event::all().map(|event| end.incoming(event)).chain([&inbox.link_change]) {
-            inbox.vectors.connect(signal.clone())?;
+        let count = layout::vector_count(mode);
+        let mut vectors = Vectors::new(host, count, path);
+        if !observers.is_empty() {
+            vectors.observer = Some(relay_observer(observers.clone()));
         }
+        let link_change = Arc::new(EventFlag::new()?);
+        let mut inbox = Self { vectors, link_change, enable: 0, shares_vector: count == 1 };
+        inbox.reset()?;
         Ok(inbox)
+    }
+
+    /// Makes `end`'s eventfds the sources. `watch` is as for [`Vectors::connect`].
+    pub(super) fn connect(&mut self, end: &End, watch: impl Fn(Event)) -> Result {
+        for event in Event::all() {
+            self.vectors.connect(end.incoming(event).clone(), || watch(event))?;
+        }
+        // Whoever raises this one also collects it, so it needs no watching.
+        self.vectors.connect(self.link_change.clone(), || {})
+    }
+
+    pub(super) fn reset(&mut self) -> Result {
+        self.vectors.reset()?;
+        self.set_enable(if self.shares_vector { 0 } else { ENABLE_CHANNELS })
+    }
+
+    pub(super) fn save(&mut self) -> MailboxSnapshot {
+        MailboxSnapshot { enable: self.enable, vectors: self.vectors.save() }
+    }
+
+    pub(super) fn restore(&mut self, saved: &MailboxSnapshot) -> Result {
+        self.enable = saved.enable;
+        self.vectors.restore(&saved.vectors)
     }
 
     pub(super) fn enable(&self) -> u32 {
@@ -113,13 +144,13 @@ impl Inbox {
     }
 }
 
-fn witness(tracer: Tracer) -> Witness {
-    Box::new(move |fate, source| {
+fn relay_observer(observers: Observers) -> RelayObserver {
+    Box::new(move |result, source| {
         let Some(event) = Event::from_index(source) else { return };
-        tracer(match fate {
-            Fate::Held => Step::Hold(event),
-            Fate::Delivered => Step::Deliver(event),
-            Fate::Consumed => Step::Poll(event),
+        observers.tell(match result {
+            RelayResult::Held => Step::Hold(event),
+            RelayResult::Delivered => Step::Deliver(event),
+            RelayResult::Consumed => Step::Poll(event),
         });
     })
 }

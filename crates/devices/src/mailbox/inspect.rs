@@ -1,8 +1,7 @@
 //! A mailbox as a debugger sees it.
 
 use serde::Serialize;
-
-use super::Mode;
+use tandem_spec::Mode;
 
 /// What a mailbox's registers would read as. Looking consumes nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -1,6 +1,7 @@
 //! The numbers that guests rely on. guest/include/tandem_regs.h has them for C.
 
 use tandem_link::{CHANNELS, Event};
+use tandem_spec::Mode;
 
 use crate::pci::{Bar, BarKind, Description, MsixTable};
 
@@ -15,6 +16,11 @@ pub(super) const PLAIN_WORD: u32 = 1;
 
 const FIRST_CHANNEL: u64 = 0x20;
 const CHANNEL_STRIDE: u64 = 0x20;
+
+/// `simple` has one MSI-X vector for all events. The other modes have one for each.
+pub(super) fn vector_count(mode: Mode) -> u16 {
+    if mode == Mode::Simple { 1 } else { 17 }
+}
 
 pub(super) fn description(shm_size: u64, vectors: u16) -> Description {
     let bar = |index, kind, size| Bar { index, kind, size };

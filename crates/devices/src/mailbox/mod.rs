@@ -3,28 +3,29 @@
 mod inbox;
 mod inspect;
 mod layout;
-mod mode;
+mod observer;
 mod outbox;
 #[cfg(test)]
 mod tests;
-mod trace;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_link::{CHANNELS, End, Event, Peer};
+use tandem_link::{CHANNELS, End, Event, LinkChange, Peer};
 use tandem_os::EventFlag;
+use tandem_spec::{Error, ErrorKind, Mode, Outcome};
 
 use crate::bus::aligned_word;
-use crate::host::{EventLoop, Host, Result, Shutdown, move_memory};
-use crate::pci::vectors::Way;
+use crate::delivery::Delivery;
+use crate::host::{EventLoop, Host, Result, move_memory};
+use crate::lifecycle::{Lifecycle, Snapshot};
 use crate::pci::{Control, Description, Function};
+pub use inbox::MailboxSnapshot;
 use inbox::{Inbox, LINK_CHANGE, bit, by_channel, every};
 pub use inspect::{MailboxRegisters, MailboxState, MailboxStats, VectorState};
 use layout::{DOORBELL_BAR, MEMORY_BAR, MSIX_BAR, PORT_DOORBELL_BAR, REGISTER_BAR, Register};
-pub use mode::Mode;
+pub use observer::{Observer, Observers, Step};
 use outbox::Outbox;
-pub use trace::{Step, Tracer};
 
 struct State {
     inbox: Inbox,
@@ -40,29 +41,28 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    /// A mailbox that follows `end` for as long as that is on its link. With a `tracer`, all its
-    /// events pass through the VMM, whatever its mode.
+    /// A mailbox that follows `end` until that stops observing, or leaves its link.
     pub fn new(
         host: Arc<dyn Host>,
-        event_loop: &mut dyn EventLoop,
+        event_loop: &dyn EventLoop,
         end: Arc<End>,
         mode: Mode,
-        tracer: Option<Tracer>,
+        observers: Observers,
     ) -> Result<Arc<Self>> {
-        let inbox = Inbox::new(host.clone(), &end, mode, tracer.clone())?;
-        let needs_watching = inbox.vectors.way() == Way::Relayed;
-        let state =
-            Mutex::new(State { inbox, outbox: Outbox::new(host.clone(), &end, mode, tracer) });
-        let mailbox = Arc::new(Self { host, end, mode, state });
-        for event in Event::all().filter(|_| needs_watching) {
-            let (signal, mailbox) = (mailbox.end.incoming(event).clone(), mailbox.clone());
+        let delivery = Delivery::choose(mode, !observers.is_empty());
+        let inbox = Inbox::new(host.clone(), mode, delivery.receive, &observers)?;
+        let outbox = Outbox::new(host.clone(), &end, delivery.send, observers);
+        let mailbox =
+            Arc::new(Self { host, end, mode, state: Mutex::new(State { inbox, outbox }) });
+        mailbox.state.lock().inbox.connect(&mailbox.end, |event| {
+            let (flag, mailbox) = (mailbox.end.incoming(event).clone(), mailbox.clone());
             let collect = move || mailbox.state.lock().inbox.vectors.collect(bit(event));
-            event_loop.watch(signal, Box::new(collect))?;
-        }
+            event_loop.watch(flag, Box::new(collect));
+        })?;
         let observer = mailbox.clone();
         mailbox.end.observe(move |change| {
-            if let Err(error) = change.map_err(Box::from).and_then(|p| Ok(observer.follow(p)?)) {
-                observer.host.shut_down(Shutdown::Failed(error));
+            if let Err(error) = observer.follow(change) {
+                observer.host.shut_down(Outcome::Failed(error));
             }
         });
         Ok(mailbox)
@@ -116,12 +116,19 @@ impl Mailbox {
         u32::from_le_bytes(fields.map(|field| field.to_le_bytes()[0]))
     }
 
-    /// Under one lock, so a guest that sees the new LINK reaches the new peer.
-    fn follow(&self, peer: &Peer) -> Result {
+    /// LINK and the ioeventfds change under one lock, so a guest that reads the new LINK is sure to
+    /// signal the new peer.
+    fn follow(&self, change: LinkChange) -> std::result::Result<(), Error> {
         let State { inbox, outbox } = &mut *self.state.lock();
-        outbox.set_peer(peer)?;
-        if peer.attachments > 0 {
-            inbox.announce_link_change();
+        match change {
+            LinkChange::Peer(peer) => {
+                outbox.set_peer(peer)?;
+                if peer.attachments > 0 {
+                    inbox.announce_link_change();
+                }
+            }
+            LinkChange::PeerRestarting => inbox.vectors.discard(!LINK_CHANGE),
+            LinkChange::Failed(error) => return Err(Error::from_cause(ErrorKind::Host, error)),
         }
         Ok(())
     }
@@ -178,9 +185,35 @@ fn link_register(peer: &Peer) -> u32 {
     u32::from_le_bytes([peer.attached.into(), 0, low, high])
 }
 
+impl Lifecycle for Mailbox {
+    fn reset(&self) -> Result {
+        self.state.lock().inbox.reset()
+    }
+
+    fn quiesce(&self) -> Result {
+        self.state.lock().inbox.vectors.set_quiesced(true)
+    }
+
+    fn resume(&self) -> Result {
+        self.state.lock().inbox.vectors.set_quiesced(false)
+    }
+}
+
+impl Snapshot for Mailbox {
+    type State = MailboxSnapshot;
+
+    fn save(&self) -> MailboxSnapshot {
+        self.state.lock().inbox.save()
+    }
+
+    fn restore(&self, saved: &MailboxSnapshot) -> Result {
+        self.state.lock().inbox.restore(saved)
+    }
+}
+
 impl Function for Mailbox {
     fn describe(&self) -> Description {
-        layout::description(self.end.memory().size(), self.mode.vectors())
+        layout::description(self.end.memory().size(), layout::vector_count(self.mode))
     }
 
     fn set_control(&self, control: Control) -> Result {
@@ -202,7 +235,9 @@ impl Function for Mailbox {
             (REGISTER_BAR, Some(register)) => {
                 let (value, signal) = self.read_register(register);
                 data.copy_from_slice(&value.to_le_bytes());
-                signal.inspect(|signal| signal.raise());
+                if let Some(signal) = signal {
+                    signal.raise();
+                }
             }
             _ => {}
         }
@@ -221,7 +256,9 @@ impl Function for Mailbox {
             }
             _ => None,
         };
-        event.inspect(|&event| self.ring(event));
+        if let Some(event) = event {
+            self.ring(event);
+        }
         Ok(())
     }
 }

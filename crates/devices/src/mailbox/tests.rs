@@ -16,8 +16,14 @@ impl Rig {
     fn new(mode: Mode) -> Self {
         let (host, link) = (Arc::new(FakeHost::default()), LocalLink::default());
         let end = link.join(Request::default()).unwrap();
-        let mailbox =
-            Mailbox::new(host.clone(), &mut FakeLoop::default(), end.clone(), mode, None).unwrap();
+        let mailbox = Mailbox::new(
+            host.clone(),
+            &FakeLoop::default(),
+            end.clone(),
+            mode,
+            Observers::default(),
+        )
+        .unwrap();
         Self { host, mailbox, link, _end: end }
     }
 
@@ -61,4 +67,47 @@ fn ioeventfds_move_to_the_new_eventfds_when_the_peer_leaves() {
     assert_eq!(new.len(), 16);
     assert!(old.iter().zip(new).all(|(old, new)| old.0 == new.0 && old.1 != new.1));
     assert_eq!(rig.read(REGISTER_BAR, 0x0c), 1 << 16);
+}
+
+/// Unmasks all vectors, enables channel 0 only, and has the peer signal channels 0 and 1.
+fn with_traffic(mode: Mode) -> (Rig, Membership) {
+    let rig = Rig::new(mode);
+    let peer = rig.link.join(Request::default()).unwrap();
+    let control = Control { bus_master: true, msix_enabled: true, function_masked: false };
+    rig.mailbox.set_control(control).unwrap();
+    (0..17).for_each(|vector| rig.write(MSIX_BAR, 16 * vector + 12, 0));
+    rig.write(REGISTER_BAR, 0x08, 1);
+    rig.mailbox.quiesce().unwrap();
+    (0..2).for_each(|channel| peer.peer().signal(Event::Data(channel)).raise());
+    (rig, peer)
+}
+
+#[test]
+fn a_restored_mailbox_gives_each_saved_signal_once_and_no_later_one() {
+    for mode in [Mode::Simple, Mode::Receive, Mode::Both] {
+        let (rig, peer) = with_traffic(mode);
+        let saved = rig.mailbox.save();
+        assert_eq!(rig.host.take_interrupts(), [], "a quiesced device does not interrupt");
+        for _ in 0..2 {
+            peer.peer().signal(Event::Data(5)).raise();
+            rig.mailbox.restore(&saved).unwrap();
+            assert_eq!(rig.mailbox.save(), saved);
+            rig.mailbox.resume().unwrap();
+            assert_eq!(rig.host.take_interrupts().len(), 1, "channel 0, in {mode}");
+            assert_eq!(rig.read(REGISTER_BAR, 0x04) & !1, 0b10, "channel 1 is held, in {mode}");
+            rig.write(REGISTER_BAR, 0x08, 0);
+            rig.mailbox.quiesce().unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_reset_mailbox_is_like_a_new_one() {
+    for mode in [Mode::Simple, Mode::Receive, Mode::Both] {
+        let (rig, _peer) = with_traffic(mode);
+        rig.mailbox.reset().unwrap();
+        rig.mailbox.resume().unwrap();
+        assert_eq!(rig.mailbox.save(), Rig::new(mode).mailbox.save());
+        assert!(rig.host.is_unwired() && rig.host.take_interrupts().is_empty());
+    }
 }

@@ -31,6 +31,7 @@ const MSIX_SIZE: usize = 12;
 const MSIX_FUNCTION_MASK: u64 = 1 << 14;
 const MSIX_ENABLE: u64 = 1 << 15;
 
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct ConfigSpace {
     bytes: [u8; SIZE],
     writable: [u8; SIZE],

@@ -8,7 +8,7 @@ pub(crate) mod vectors;
 
 use msix::Gate;
 pub(crate) use msix::MsixTable;
-pub use root::{CONFIG_PORTS, NoRoom, Root, Windows};
+pub use root::{CONFIG_PORTS, NoRoom, Root, RootState, Windows};
 
 use crate::bus::Space;
 use crate::host::Result;
@@ -77,7 +77,7 @@ pub trait Function: Send + Sync {
     fn describe(&self) -> Description;
     /// The guest changed `control`.
     fn set_control(&self, control: Control) -> Result;
-    /// BAR `bar` now answers at `address`, or nowhere. It was nowhere before it is somewhere.
+    /// BAR `bar` now answers at `address`, or nowhere. A BAR that moves is first told `None`.
     fn place_bar(&self, bar: usize, address: Option<u64>) -> Result;
     /// As [`crate::bus::Device::read`].
     fn read_bar(&self, bar: usize, offset: u64, data: &mut [u8]) -> Result;

@@ -1,4 +1,4 @@
-//! The MSI-X table, as plain data. What is pending is the device's to know.
+//! The MSI-X table, as plain data. The device keeps the pending bits.
 
 use super::Control;
 use crate::host::Msi;
@@ -8,6 +8,7 @@ pub(super) const PENDING_OFFSET: u64 = 0x800;
 
 const WORDS_IN_ENTRY: usize = 4;
 const VECTOR_MASKED: u32 = 1;
+const MASKED_ENTRY: [u32; WORDS_IN_ENTRY] = [0, 0, 0, VECTOR_MASKED];
 
 /// What a vector does with an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +26,7 @@ impl Gate {
     }
 }
 
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct MsixTable {
     pub(crate) control: Control,
     /// Address low, address high, data, vector control.
@@ -36,8 +38,13 @@ impl MsixTable {
 
     /// At most 64 vectors, all masked.
     pub(crate) fn new(vectors: u16) -> Self {
-        let entries = vec![[0, 0, 0, VECTOR_MASKED]; vectors.into()];
+        let entries = vec![MASKED_ENTRY; vectors.into()];
         Self { control: Control::default(), entries }
+    }
+
+    /// The same number of vectors, as at power-on.
+    pub(super) fn cleared(&self) -> Self {
+        Self { control: Control::default(), entries: vec![MASKED_ENTRY; self.len()] }
     }
 
     pub(super) fn len(&self) -> usize {

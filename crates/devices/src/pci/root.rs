@@ -1,16 +1,17 @@
 //! The host bridge: configuration access through ports, and the placing of BARs.
 
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use tandem_link::Size;
+use tandem_spec::Size;
 use vm_allocator::{AddressAllocator, AllocPolicy};
 
 use super::config::ConfigSpace;
 use super::{Bar, BarKind, Description, Function};
 use crate::bus::{Bus, Device, Space};
 use crate::host::Result;
+use crate::lifecycle::{Lifecycle, Snapshot};
 
 /// The address register and, four ports on, the data register.
 pub const CONFIG_PORTS: Range<u64> = 0xcf8..0xd00;
@@ -78,6 +79,16 @@ pub struct Root {
     bus: Weak<Bus>,
     windows: Windows,
     state: Mutex<State>,
+    at_power_on: OnceLock<RootState>,
+}
+
+/// The configuration spaces, and where each BAR answers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RootState {
+    address: u32,
+    configs: Vec<ConfigSpace>,
+    /// Which of two overlapping BARs answers depends on their history, so it is saved too.
+    placed: Vec<Option<Range<u64>>>,
 }
 
 impl Root {
@@ -92,12 +103,12 @@ impl Root {
         }
         let bridge = Description { id: (0x1b36, 0x0008), class: 0x0600, ..Default::default() };
         let mut slots = vec![Slot { config: ConfigSpace::new(&bridge), function: None }];
-        let (mut decoders, mut firmware) = (Vec::new(), Firmware::new(&windows));
+        let (mut decoders, mut allocator) = (Vec::new(), BarAllocator::new(&windows));
         for function in functions {
             let description = function.describe();
             let mut config = ConfigSpace::new(&description);
             for bar in description.bars {
-                config.define_bar(bar, firmware.assign(bar).ok_or(NoRoom::Addresses(bar.size))?);
+                config.define_bar(bar, allocator.assign(bar).ok_or(NoRoom::Addresses(bar.size))?);
                 let (slot, function) = (slots.len(), function.clone());
                 decoders.push(Decoder { slot, function, bar, placed: None });
             }
@@ -106,12 +117,14 @@ impl Root {
         // Memory is mapped before any ioeventfd is bound; the other way round, KVM takes milliseconds.
         decoders.sort_by_key(|decoder| decoder.bar.kind != BarKind::Memory64);
         let state = Mutex::new(State { address: 0, slots, decoders });
-        Ok(Self { bus: Arc::downgrade(bus), windows, state })
+        Ok(Self { bus: Arc::downgrade(bus), windows, state, at_power_on: OnceLock::new() })
     }
 
     /// Makes the BARs answer at the addresses that they were given.
     pub fn settle(&self) -> Result {
-        self.move_bars(&mut self.state.lock())
+        self.move_bars(&mut self.state.lock())?;
+        self.at_power_on.get_or_init(|| self.save());
+        Ok(())
     }
 
     /// A BAR outside the windows, or over one that was there first, is silent until that ends.
@@ -123,28 +136,76 @@ impl Root {
             self.windows.hold(decoder.bar.space(), &range).then_some(range)
         };
         for decoder in decoders.iter_mut() {
-            let wanted = wanted(decoder);
-            if let Some(old) = decoder.placed.take_if(|old| Some(&*old) != wanted.as_ref()) {
-                decoder.function.place_bar(decoder.bar.index, None)?;
-                bus.remove(decoder.bar.space(), old.start);
-            }
+            decoder.remove_unless_at(&bus, wanted(decoder).as_ref())?;
         }
         for index in 0..decoders.len() {
-            let Decoder { function, bar, placed: None, .. } = &decoders[index] else { continue };
+            let Decoder { bar, placed: None, .. } = &decoders[index] else { continue };
             let Some(range) = wanted(&decoders[index]) else { continue };
-            if decoders.iter().any(|other| other.overlaps(bar.space(), &range)) {
-                continue;
+            if !decoders.iter().any(|other| other.overlaps(bar.space(), &range)) {
+                decoders[index].place(&bus, range)?;
             }
-            let device = BarDevice { function: function.clone(), bar: bar.index };
-            bus.insert(bar.space(), range.start, bar.size, Arc::new(device));
-            function.place_bar(bar.index, Some(range.start))?;
-            decoders[index].placed = Some(range);
+        }
+        Ok(())
+    }
+}
+
+impl Lifecycle for Root {
+    fn reset(&self) -> Result {
+        self.at_power_on.get().map_or(Ok(()), |state| self.restore(state))
+    }
+}
+
+impl Snapshot for Root {
+    type State = RootState;
+
+    fn save(&self) -> RootState {
+        let State { address, slots, decoders } = &*self.state.lock();
+        RootState {
+            address: *address,
+            configs: slots.iter().map(|slot| slot.config.clone()).collect(),
+            placed: decoders.iter().map(|decoder| decoder.placed.clone()).collect(),
+        }
+    }
+
+    fn restore(&self, saved: &RootState) -> Result {
+        let State { address, slots, decoders } = &mut *self.state.lock();
+        let Some(bus) = self.bus.upgrade() else { return Ok(()) };
+        *address = saved.address;
+        for (slot, config) in slots.iter_mut().zip(&saved.configs) {
+            slot.config.clone_from(config);
+            if let Some(function) = &slot.function {
+                function.set_control(config.control())?;
+            }
+        }
+        for (decoder, range) in decoders.iter_mut().zip(&saved.placed) {
+            decoder.remove_unless_at(&bus, range.as_ref())?;
+        }
+        for (decoder, range) in decoders.iter_mut().zip(&saved.placed) {
+            if let (None, Some(range)) = (&decoder.placed, range) {
+                decoder.place(&bus, range.clone())?;
+            }
         }
         Ok(())
     }
 }
 
 impl Decoder {
+    fn place(&mut self, bus: &Bus, range: Range<u64>) -> Result {
+        let device = BarDevice { function: self.function.clone(), bar: self.bar.index };
+        bus.insert(self.bar.space(), range.start, self.bar.size, Arc::new(device));
+        self.function.place_bar(self.bar.index, Some(range.start))?;
+        self.placed = Some(range);
+        Ok(())
+    }
+
+    fn remove_unless_at(&mut self, bus: &Bus, wanted: Option<&Range<u64>>) -> Result {
+        if let Some(old) = self.placed.take_if(|old| Some(&*old) != wanted) {
+            self.function.place_bar(self.bar.index, None)?;
+            bus.remove(self.bar.space(), old.start);
+        }
+        Ok(())
+    }
+
     fn overlaps(&self, space: Space, range: &Range<u64>) -> bool {
         let overlaps = |ours: &Range<u64>| ours.start < range.end && range.start < ours.end;
         self.bar.space() == space && self.placed.as_ref().is_some_and(overlaps)
@@ -190,9 +251,9 @@ impl Device for Root {
 }
 
 /// Assigns the first addresses, as firmware would.
-struct Firmware([Option<AddressAllocator>; 3]);
+struct BarAllocator([Option<AddressAllocator>; 3]);
 
-impl Firmware {
+impl BarAllocator {
     fn new(windows: &Windows) -> Self {
         Self([&windows.ports, &windows.memory32, &windows.memory64].map(|window| {
             AddressAllocator::new(window.start, window.end.saturating_sub(window.start)).ok()

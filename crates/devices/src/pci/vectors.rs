@@ -1,36 +1,41 @@
-//! From a device's eventfds to the guest's MSI-X. A signal interrupts while its source is live, and
-//! is held until then. Sets of sources, and of vectors, are bits.
+//! From a device's eventfds to the guest's MSI-X interrupts.
+//!
+//! Each eventfd is a *source*. A source is *live* while nothing masks it. A signal interrupts if its
+//! source is live, and is *held* until then otherwise. On the kernel's path a held signal waits in
+//! its eventfd; on the VMM's path it is *relayed*: read from the eventfd and remembered here.
+//!
+//! A set of sources or of vectors is a `u64` with one bit for each.
 
 use std::sync::Arc;
 
 use tandem_os::EventFlag;
 
 use super::{Gate, MsixTable};
+use crate::delivery::{DeliveryPath, Irqfd};
 use crate::host::{Host, Msi, Result};
-use crate::shortcut::Irqfd;
 
 pub(crate) const ALL: u64 = u64::MAX;
 
-/// The way that signals take into the guest.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Way {
-    /// As irqfds. A held signal waits in its eventfd.
-    Direct,
-    /// Through the VMM: call [`Vectors::collect`] for each that is raised.
-    Relayed,
-}
-
 /// What becomes of a relayed signal.
 #[derive(Clone, Copy)]
-pub(crate) enum Fate {
+pub(crate) enum RelayResult {
     Held,
     Delivered,
-    /// While it was held.
+    /// The guest took it through a register while it was held.
     Consumed,
 }
 
-/// Is told a source's number before its fate takes effect.
-pub(crate) type Witness = Box<dyn Fn(Fate, usize) + Send>;
+/// Is told the result and the source's number, before the result takes effect.
+pub(crate) type RelayObserver = Box<dyn Fn(RelayResult, usize) + Send>;
+
+/// All of [`Vectors`] but its descriptors.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct VectorsState {
+    msix: MsixTable,
+    enabled: u64,
+    held: u64,
+    unconsumed: u64,
+}
 
 struct Source {
     signal: Arc<EventFlag>,
@@ -42,7 +47,7 @@ struct Source {
 /// Each source has the vector of its number, unless the table has only one for all.
 pub(crate) struct Vectors {
     host: Arc<dyn Host>,
-    way: Way,
+    path: DeliveryPath,
     msix: MsixTable,
     sources: Vec<Source>,
     /// Those that the device's own mask lets through.
@@ -51,28 +56,85 @@ pub(crate) struct Vectors {
     owed: u64,
     /// Relayed, whether or not they were delivered, and not consumed since.
     unconsumed: u64,
-    pub(crate) witness: Option<Witness>,
+    is_quiesced: bool,
+    pub(crate) observer: Option<RelayObserver>,
 }
 
 impl Vectors {
-    pub(crate) fn new(host: Arc<dyn Host>, count: u16, way: Way) -> Self {
-        let (msix, sources) = (MsixTable::new(count), Vec::new());
-        Self { host, way, msix, sources, enabled: ALL, owed: 0, unconsumed: 0, witness: None }
+    pub(crate) fn new(host: Arc<dyn Host>, count: u16, path: DeliveryPath) -> Self {
+        Self {
+            host,
+            path,
+            msix: MsixTable::new(count),
+            sources: Vec::new(),
+            enabled: ALL,
+            owed: 0,
+            unconsumed: 0,
+            is_quiesced: false,
+            observer: None,
+        }
     }
 
-    /// Adds the next source, of at most 64.
-    pub(crate) fn connect(&mut self, signal: Arc<EventFlag>) -> Result {
-        let irqfd = (self.way == Way::Direct).then(|| Irqfd::new(&*self.host, signal.clone()));
+    /// Adds the next source, of at most 64. On the VMM's path it calls `watch`, which must arrange
+    /// for [`Self::collect`] to be called whenever the flag is raised.
+    pub(crate) fn connect(&mut self, signal: Arc<EventFlag>, watch: impl FnOnce()) -> Result {
+        let irqfd = match self.path {
+            DeliveryPath::Kernel => Some(Irqfd::new(&*self.host, signal.clone())),
+            DeliveryPath::Vmm => {
+                watch();
+                None
+            }
+        };
         self.sources.push(Source { signal, irqfd, taken: 0 });
         self.rewire()
     }
 
-    pub(crate) fn connected(&self) -> usize {
-        self.sources.len()
+    /// While this is set no source is live, whatever the masks say.
+    pub(crate) fn set_quiesced(&mut self, is_quiesced: bool) -> Result {
+        self.change_masks(|vectors| vectors.is_quiesced = is_quiesced)
     }
 
-    pub(crate) fn way(&self) -> Way {
-        self.way
+    pub(crate) fn save(&mut self) -> VectorsState {
+        let held = self.held(ALL);
+        let (msix, enabled, unconsumed) = (self.msix.clone(), self.enabled, self.unconsumed);
+        VectorsState { msix, enabled, held, unconsumed }
+    }
+
+    pub(crate) fn restore(&mut self, state: &VectorsState) -> Result {
+        // Nothing may be live in between, or a signal from before could meet the restored masks.
+        let was_quiesced = self.is_quiesced;
+        self.set_quiesced(true)?;
+        self.discard(ALL);
+        (self.msix, self.enabled) = (state.msix.clone(), state.enabled);
+        match self.path {
+            DeliveryPath::Vmm => (self.owed, self.unconsumed) = (state.held, state.unconsumed),
+            DeliveryPath::Kernel => {
+                self.each(state.held).for_each(|source| self.sources[source].signal.raise());
+            }
+        }
+        self.set_quiesced(was_quiesced)
+    }
+
+    pub(crate) fn reset(&mut self) -> Result {
+        self.restore(&VectorsState {
+            msix: self.msix.cleared(),
+            enabled: ALL,
+            held: 0,
+            unconsumed: 0,
+        })
+    }
+
+    /// Drops the signals of `sources` that wait, as if they had never come.
+    pub(crate) fn discard(&mut self, sources: u64) {
+        for source in self.each(self.raised(sources)) {
+            self.sources[source].signal.take();
+        }
+        self.owed &= !sources;
+        self.unconsumed &= !sources;
+    }
+
+    pub(crate) fn connected(&self) -> usize {
+        self.sources.len()
     }
 
     pub(crate) fn msix(&self) -> &MsixTable {
@@ -86,11 +148,11 @@ impl Vectors {
 
     /// Takes the relayed signals among `sources`, and interrupts for them or holds them.
     pub(crate) fn collect(&mut self, sources: u64) {
-        let taken = if self.way == Way::Relayed { self.take(sources) } else { 0 };
+        let taken = if self.path == DeliveryPath::Vmm { self.take(sources) } else { 0 };
         self.owed |= taken;
         self.unconsumed |= taken;
         self.deliver();
-        self.tell(Fate::Held, taken & self.owed);
+        self.tell(RelayResult::Held, taken & self.owed);
     }
 
     pub(crate) fn change(&mut self, change: impl FnOnce(&mut MsixTable)) -> Result {
@@ -117,9 +179,9 @@ impl Vectors {
     /// Those of `sources` that will interrupt when they go live.
     pub(crate) fn held(&mut self, sources: u64) -> u64 {
         self.collect(sources);
-        match self.way {
-            Way::Direct => self.raised(sources & !self.live(sources)),
-            Way::Relayed => sources & self.owed,
+        match self.path {
+            DeliveryPath::Kernel => self.raised(sources & !self.live(sources)),
+            DeliveryPath::Vmm => sources & self.owed,
         }
     }
 
@@ -131,12 +193,12 @@ impl Vectors {
 
     /// Returns those of `sources` that were held. They will not interrupt.
     pub(crate) fn consume(&mut self, sources: u64) -> u64 {
-        if self.way == Way::Direct {
-            // The eventfds of live sources are the kernel's to read.
+        if self.path == DeliveryPath::Kernel {
+            // A live source's eventfd is an irqfd, which only the kernel may read.
             return self.take(sources & !self.live(sources));
         }
         let held = sources & self.owed;
-        self.tell(Fate::Consumed, held);
+        self.tell(RelayResult::Consumed, held);
         self.owed &= !sources;
         self.unconsumed &= !sources;
         held
@@ -172,7 +234,7 @@ impl Vectors {
     /// Sources that share a vector get one interrupt between them.
     fn deliver(&mut self) {
         let due = self.live(self.owed);
-        self.tell(Fate::Delivered, due);
+        self.tell(RelayResult::Delivered, due);
         self.owed &= !due;
         let messages = members(self.vectors_of(due)).filter_map(|it| self.msix.gate(it).msi());
         messages.for_each(|msi| self.host.send(msi));
@@ -184,7 +246,7 @@ impl Vectors {
 
     /// `None` unless the source is live.
     fn message(&self, source: usize) -> Option<Msi> {
-        self.gate(source).msi().filter(|_| self.enabled >> source & 1 != 0)
+        self.gate(source).msi().filter(|_| !self.is_quiesced && self.enabled >> source & 1 != 0)
     }
 
     fn raised(&self, sources: u64) -> u64 {
@@ -204,9 +266,9 @@ impl Vectors {
         taken
     }
 
-    fn tell(&self, fate: Fate, sources: u64) {
-        if let Some(witness) = &self.witness {
-            members(sources).for_each(|source| witness(fate, source));
+    fn tell(&self, result: RelayResult, sources: u64) {
+        if let Some(observer) = &self.observer {
+            members(sources).for_each(|source| observer(result, source));
         }
     }
 

@@ -3,7 +3,7 @@
 mod transcript;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -16,9 +16,9 @@ const INPUT_BACKLOG: usize = 1 << 20;
 /// Unread output at which a lossless stream makes the guest wait.
 const OUTPUT_BACKLOG: usize = 64 << 10;
 
-/// Why a wait on a stream came back empty-handed.
+/// Why a wait on a stream failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unmet {
+pub enum WaitError {
     /// The guest has ended.
     Closed,
     /// The deadline passed.
@@ -36,15 +36,23 @@ struct State {
     input: VecDeque<u8>,
     output: Transcript,
     is_closed: bool,
+    /// While this is set, the guest does not wait for the reader.
+    is_unblocked: bool,
+    /// Each boot has a device of its own.
+    device: Option<Weak<dyn Pump>>,
 }
 
-/// Both directions. It outlives the device, so that output can be read after the guest's end.
+type Tap = Box<dyn FnMut(&[u8]) + Send>;
+
+/// Both directions. It outlives the device, so that it can go on across a restart, and be read
+/// after the guest's end.
 #[derive(Default)]
 pub struct Stream {
     lossless: bool,
-    /// Raised at each output and at the close: a way to wait on several streams.
-    news: Option<Arc<EventFlag>>,
-    device: OnceLock<Weak<dyn Pump>>,
+    /// Raised at each output and at the close, so that one thread can wait on several streams.
+    readable: Option<Arc<EventFlag>>,
+    /// Sees all output as it comes, and takes none of it from the reader.
+    tap: Mutex<Option<Tap>>,
     state: Mutex<State>,
     has_output: Condvar,
     has_output_room: Condvar,
@@ -54,12 +62,12 @@ pub struct Stream {
 /// The host's side.
 impl Stream {
     /// A `lossless` stream makes the guest wait for the reader; another drops old output.
-    pub fn new(lossless: bool, news: Option<Arc<EventFlag>>) -> Arc<Self> {
-        Arc::new(Self { lossless, news, ..Self::default() })
+    pub fn new(lossless: bool, readable: Option<Arc<EventFlag>>) -> Arc<Self> {
+        Arc::new(Self { lossless, readable, ..Self::default() })
     }
 
     /// Waits for output, and reads up to `most` bytes of it.
-    pub fn read(&self, most: usize, deadline: Option<Instant>) -> Result<Vec<u8>, Unmet> {
+    pub fn read(&self, most: usize, deadline: Option<Instant>) -> Result<Vec<u8>, WaitError> {
         let mut state = self.state.lock();
         while state.output.unread() == 0 {
             wait(&self.has_output, &mut state, deadline)?;
@@ -71,7 +79,11 @@ impl Stream {
 
     /// Waits for `text` in the unread output, and reads to its end. A wait that fails reads
     /// nothing, except what it must to keep a lossless stream moving.
-    pub fn read_through(&self, text: &[u8], deadline: Option<Instant>) -> Result<Vec<u8>, Unmet> {
+    pub fn read_through(
+        &self,
+        text: &[u8],
+        deadline: Option<Instant>,
+    ) -> Result<Vec<u8>, WaitError> {
         let (mut state, mut searched) = (self.state.lock(), 0);
         loop {
             if let Some(end) = state.output.find(text, searched) {
@@ -97,7 +109,7 @@ impl Stream {
     }
 
     /// Waits for room, and queues the start of `bytes` for the guest.
-    pub fn write(&self, bytes: &[u8], deadline: Option<Instant>) -> Result<usize, Unmet> {
+    pub fn write(&self, bytes: &[u8], deadline: Option<Instant>) -> Result<usize, WaitError> {
         let mut state = self.state.lock();
         while state.input.len() == INPUT_BACKLOG || state.is_closed {
             wait(&self.has_input_room, &mut state, deadline)?;
@@ -108,13 +120,26 @@ impl Stream {
         Ok(count)
     }
 
+    /// Calls `tap` with each piece of output, on the thread that runs the guest and before the guest
+    /// goes on. It must not wait.
+    pub fn set_tap(&self, tap: impl FnMut(&[u8]) + Send + 'static) {
+        *self.tap.lock() = Some(Box::new(tap));
+    }
+
+    /// While unblocked, a vCPU does not wait for the reader, so that it can be paused or stopped.
+    /// No output is lost by that.
+    pub fn set_unblocked(&self, is_unblocked: bool) {
+        self.state.lock().is_unblocked = is_unblocked;
+        self.has_output_room.notify_all();
+    }
+
     /// Ends every wait. Output stays readable.
     pub fn close(&self) {
         self.state.lock().is_closed = true;
         for waiters in [&self.has_output, &self.has_output_room, &self.has_input_room] {
             waiters.notify_all();
         }
-        self.news.iter().for_each(|news| news.raise());
+        self.readable.iter().for_each(|readable| readable.raise());
     }
 
     fn is_full(&self, state: &State) -> bool {
@@ -129,33 +154,38 @@ impl Stream {
     }
 
     fn wake_device(&self, state: &mut MutexGuard<State>) {
-        MutexGuard::unlocked(state, || {
-            self.device.get().and_then(Weak::upgrade).map(|it| it.pump())
-        });
+        if let Some(device) = state.device.as_ref().and_then(Weak::upgrade) {
+            MutexGuard::unlocked(state, move || device.pump());
+        }
     }
 }
 
 /// The device's side. It may hold its own lock in all but [`Self::wait_for_room`].
 impl Stream {
     pub(crate) fn connect(&self, device: Weak<dyn Pump>) {
-        self.device.get_or_init(|| device);
+        self.state.lock().device = Some(device);
     }
 
-    /// Never waits, so ask for room in between.
+    /// Never waits. The caller asks for room between two calls.
     pub(crate) fn push_output(&self, bytes: &[u8]) {
+        if let Some(tap) = &mut *self.tap.lock() {
+            tap(bytes);
+        }
         let mut state = self.state.lock();
-        state.output.push(bytes);
-        self.news.iter().for_each(|news| news.raise());
+        state.output.push(bytes, self.lossless);
+        self.readable.iter().for_each(|readable| readable.raise());
         self.has_output.notify_all();
     }
 
-    pub(crate) fn has_room(&self) -> bool {
+    /// False while the guest has to wait for the reader.
+    pub fn has_room(&self) -> bool {
         !self.is_full(&self.state.lock())
     }
 
     pub(crate) fn wait_for_room(&self) {
-        self.has_output_room
-            .wait_while(&mut self.state.lock(), |it| self.is_full(it) && !it.is_closed);
+        self.has_output_room.wait_while(&mut self.state.lock(), |it| {
+            self.is_full(it) && !it.is_closed && !it.is_unblocked
+        });
     }
 
     /// If there is input, shows `take` its start. That returns how much it took, as does this.
@@ -175,10 +205,10 @@ fn wait(
     change: &Condvar,
     state: &mut MutexGuard<State>,
     deadline: Option<Instant>,
-) -> Result<(), Unmet> {
+) -> Result<(), WaitError> {
     match deadline {
-        _ if state.is_closed => return Err(Unmet::Closed),
-        Some(at) if at <= Instant::now() => return Err(Unmet::TimedOut),
+        _ if state.is_closed => return Err(WaitError::Closed),
+        Some(at) if at <= Instant::now() => return Err(WaitError::TimedOut),
         Some(at) => _ = change.wait_until(state, at),
         None => change.wait(state),
     }
@@ -193,13 +223,13 @@ mod tests {
     fn a_failed_wait_reads_nothing_and_a_match_is_read_once() {
         let (stream, now) = (Stream::new(false, None), Some(Instant::now()));
         stream.push_output(b"one two tw");
-        assert_eq!(stream.read_through(b"three", now), Err(Unmet::TimedOut));
+        assert_eq!(stream.read_through(b"three", now), Err(WaitError::TimedOut));
         assert_eq!(stream.read_through(b"two", now).unwrap(), b"one two");
-        assert_eq!(stream.read_through(b"two", now), Err(Unmet::TimedOut));
+        assert_eq!(stream.read_through(b"two", now), Err(WaitError::TimedOut));
         stream.push_output(b"o");
         stream.close();
         assert_eq!(stream.read_through(b"two", None).unwrap(), b" two");
-        assert_eq!(stream.read(1, None), Err(Unmet::Closed));
+        assert_eq!(stream.read(1, None), Err(WaitError::Closed));
         assert_eq!(stream.tail(7), b"two two");
     }
 

@@ -1,3 +1,5 @@
+//! The output that a stream keeps.
+
 use std::collections::VecDeque;
 
 /// The latest output of a guest, and how far the host has read. Places count from the first byte
@@ -11,12 +13,13 @@ pub(super) struct Transcript {
 }
 
 impl Transcript {
-    /// Past this, the oldest bytes go, read or not.
+    /// Past this, the oldest bytes go.
     const CAPACITY: usize = 1 << 20;
 
-    pub(super) fn push(&mut self, bytes: &[u8]) {
+    pub(super) fn push(&mut self, bytes: &[u8], keeps_unread: bool) {
         let excess = (self.bytes.len() + bytes.len()).saturating_sub(Self::CAPACITY);
-        let dropped = self.bytes.drain(..excess.min(self.bytes.len())).len();
+        let droppable = if keeps_unread { self.read - self.first } else { self.bytes.len() };
+        let dropped = self.bytes.drain(..excess.min(droppable)).len();
         self.bytes.extend(bytes);
         self.first += dropped;
         self.read = self.read.max(self.first);

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::GuestMemoryMmap;
 
 use super::queues::QUEUE_SIZE;
@@ -12,6 +13,7 @@ use crate::host::{Host, Result};
 
 /// After the queues to inflate and to deflate.
 const REPORTING_QUEUE: usize = 2;
+/// VIRTIO_BALLOON_F_REPORTING. virtio-bindings has no constants of the balloon.
 const HAS_REPORTING: u32 = 1 << 5;
 
 /// The device.
@@ -36,7 +38,12 @@ impl VirtioBalloon {
 impl Backend for VirtioBalloon {
     fn identity(&self) -> Identity {
         // No pages are wanted, and none are held.
-        Identity { kind: 5, class: 0x00ff, features: HAS_REPORTING, config: vec![0; 16] }
+        Identity {
+            kind: VIRTIO_ID_BALLOON,
+            class: 0x00ff,
+            features: HAS_REPORTING,
+            config: vec![0; 16],
+        }
     }
 
     fn queues(&self) -> &Queues {

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 use vm_memory::GuestMemoryMmap;
 
 use super::queues::QUEUE_SIZE;
@@ -17,6 +18,7 @@ const TRANSMIT: usize = 1;
 const CONTROL_RECEIVE: usize = 2;
 const CONTROL_TRANSMIT: usize = 3;
 
+// virtio-bindings has no constants of the console.
 const MULTIPORT: u32 = 1 << 1;
 
 const DEVICE_READY: u8 = 0;
@@ -90,7 +92,7 @@ impl Backend for VirtioConsole {
     fn identity(&self) -> Identity {
         // No size, and one port.
         Identity {
-            kind: 3,
+            kind: VIRTIO_ID_CONSOLE,
             class: 0x0780,
             features: MULTIPORT,
             config: vec![0, 0, 0, 0, 1, 0, 0, 0],
@@ -103,5 +105,17 @@ impl Backend for VirtioConsole {
 
     fn notified(&self) {
         self.pump();
+    }
+
+    fn finish_requests(&self) {
+        drop(self.owed.lock());
+    }
+
+    fn unsent(&self) -> Vec<Vec<u8>> {
+        self.owed.lock().clone().into()
+    }
+
+    fn set_unsent(&self, messages: &[Vec<u8>]) {
+        *self.owed.lock() = messages.to_vec().into();
     }
 }

@@ -3,12 +3,16 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tandem_spec::Mode;
+use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_F_VERSION_1};
 use virtio_queue::QueueT;
 
-use super::queues::NO_VECTOR;
+use super::queues::{NO_VECTOR, QueuesSnapshot};
 use super::{Backend, Identity};
+use crate::delivery::Delivery;
 use crate::host::{Host, Result};
-use crate::pci::vectors::{Vectors, Way};
+use crate::lifecycle::{Lifecycle, Snapshot};
+use crate::pci::vectors::{Vectors, VectorsState};
 use crate::pci::{Bar, BarKind, Control, Description, Function, MsixTable};
 
 const REGISTER_BAR: usize = 0;
@@ -21,11 +25,11 @@ const INTERRUPT_STATUS: u32 = 0x100;
 const NOTIFY: u32 = 0x200;
 const DEVICE_CONFIG: u32 = 0x400;
 
-const VERSION_1: u64 = 1 << 32;
-const FEATURES_OK: u8 = 8;
+const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
+const FEATURES_OK: u8 = VIRTIO_CONFIG_S_FEATURES_OK.to_le_bytes()[0];
 
 /// The registers that the backend does not see.
-#[derive(Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 struct Selection {
     device_features_half: u32,
     driver_features_half: u32,
@@ -48,8 +52,10 @@ impl VirtioPci {
     pub fn new(host: Arc<dyn Host>, backend: Arc<dyn Backend>) -> Result<Arc<Self>> {
         let interrupts = &backend.queues().interrupts;
         let vector_count = u16::try_from(interrupts.len()).unwrap_or(0);
-        let mut vectors = Vectors::new(host, vector_count, Way::Direct);
-        interrupts.iter().try_for_each(|signal| vectors.connect(signal.clone()))?;
+        // As in mode `receive`, a notification exits to the VMM and an interrupt is an irqfd.
+        let path = Delivery::choose(Mode::Receive, false).receive;
+        let mut vectors = Vectors::new(host, vector_count, path);
+        interrupts.iter().try_for_each(|signal| vectors.connect(signal.clone(), || {}))?;
         let (identity, selection) = (backend.identity(), Mutex::default());
         Ok(Arc::new(Self {
             backend,
@@ -170,13 +176,64 @@ fn copy_from(structure: &[u8], offset: u64, data: &mut [u8]) {
     data.iter_mut().zip(bytes.chain(std::iter::repeat(&0))).for_each(|(out, &byte)| *out = byte);
 }
 
+/// The transport's registers, the queues' positions, and the interrupts that are held.
+#[derive(Clone, Debug, PartialEq)]
+pub struct VirtioSnapshot {
+    selection: Selection,
+    queues: QueuesSnapshot,
+    vectors: VectorsState,
+    unsent: Vec<Vec<u8>>,
+}
+
+impl Lifecycle for VirtioPci {
+    fn reset(&self) -> Result {
+        *self.selection.lock() = Selection::default();
+        self.backend.queues().reset();
+        self.backend.set_unsent(&[]);
+        self.vectors.lock().reset()
+    }
+
+    fn quiesce(&self) -> Result {
+        self.backend.queues().state.lock().is_quiesced = true;
+        self.backend.finish_requests();
+        self.vectors.lock().set_quiesced(true)
+    }
+
+    fn resume(&self) -> Result {
+        self.vectors.lock().set_quiesced(false)?;
+        self.backend.queues().state.lock().is_quiesced = false;
+        self.backend.notified();
+        Ok(())
+    }
+}
+
+impl Snapshot for VirtioPci {
+    type State = VirtioSnapshot;
+
+    fn save(&self) -> VirtioSnapshot {
+        VirtioSnapshot {
+            selection: self.selection.lock().clone(),
+            queues: self.backend.queues().save(),
+            vectors: self.vectors.lock().save(),
+            unsent: self.backend.unsent(),
+        }
+    }
+
+    fn restore(&self, saved: &VirtioSnapshot) -> Result {
+        self.selection.lock().clone_from(&saved.selection);
+        self.backend.queues().restore(&saved.queues)?;
+        self.backend.set_unsent(&saved.unsent);
+        self.vectors.lock().restore(&saved.vectors)
+    }
+}
+
 impl Function for VirtioPci {
     fn describe(&self) -> Description {
         let bar = |index| Bar { index, kind: BarKind::Memory32, size: MsixTable::BAR_SIZE };
         let config_size =
             u32::try_from(self.identity.config.len()).unwrap_or(0).next_multiple_of(4);
         Description {
-            id: (0x1af4, 0x1040 + self.identity.kind),
+            id: (0x1af4, 0x1040 + u16::try_from(self.identity.kind).unwrap_or(0)),
             subsystem: (0x1af4, 0x1100),
             class: self.identity.class,
             revision: 1,

@@ -1,10 +1,12 @@
 //! A device's virtqueues and their interrupts, as a backend uses them.
 
+use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_os::EventFlag;
-use virtio_queue::{Queue, QueueT};
+use tandem_os::{Context, EventFlag};
+use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_DRIVER_OK;
+use virtio_queue::{Queue, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::host::Result;
@@ -15,7 +17,6 @@ pub(super) const QUEUE_SIZE: u16 = 128;
 const LARGEST_REQUEST: usize = 256 << 10;
 
 pub(super) const NO_VECTOR: u16 = 0xffff;
-pub(super) const DRIVER_OK: u8 = 4;
 
 pub(super) struct State {
     pub(super) status: u8,
@@ -23,7 +24,13 @@ pub(super) struct State {
     pub(super) queues: Vec<(Queue, u16)>,
     /// A request from before a reset must not be completed after it.
     resets: u64,
+    /// While this is set, no request is taken.
+    pub(super) is_quiesced: bool,
 }
+
+/// The device status, and each queue with its MSI-X vector.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct QueuesSnapshot(u8, Vec<(QueueState, u16)>);
 
 /// Buffers that the guest has handed over.
 pub(super) struct Request {
@@ -48,7 +55,12 @@ impl Queues {
     pub(super) fn new(ram: GuestMemoryMmap, count: usize) -> Result<Self> {
         let interrupts = (0..=count).map(|_| EventFlag::new().map(Arc::new));
         let queue = || (Queue::new(QUEUE_SIZE).expect("the size is a power of two"), NO_VECTOR);
-        let state = State { status: 0, queues: (0..count).map(|_| queue()).collect(), resets: 0 };
+        let state = State {
+            status: 0,
+            queues: (0..count).map(|_| queue()).collect(),
+            resets: 0,
+            is_quiesced: false,
+        };
         Ok(Self { ram, interrupts: interrupts.collect::<Result<_>>()?, state: Mutex::new(state) })
     }
 
@@ -62,12 +74,30 @@ impl Queues {
         self.interrupts.iter().for_each(|held| _ = held.take());
     }
 
+    pub(super) fn save(&self) -> QueuesSnapshot {
+        let state = self.state.lock();
+        let queues = state.queues.iter().map(|(queue, vector)| (queue.state(), *vector));
+        QueuesSnapshot(state.status, queues.collect())
+    }
+
+    pub(super) fn restore(&self, QueuesSnapshot(status, queues): &QueuesSnapshot) -> Result {
+        let restore = |&(queue, vector): &(QueueState, u16)| {
+            let queue = Queue::try_from(queue).map_err(io::Error::other);
+            Ok((queue.context("restore a virtqueue")?, vector))
+        };
+        let queues = queues.iter().map(restore).collect::<Result<_>>()?;
+        let mut state = self.state.lock();
+        (state.status, state.queues, state.resets) = (*status, queues, state.resets + 1);
+        Ok(())
+    }
+
     /// The next request in `queue`. Complete it, or the guest never gets its buffers back.
     pub(super) fn take(&self, queue: usize) -> Option<Request> {
         let mut state = self.state.lock();
-        let (resets, is_driven) = (state.resets, state.status & DRIVER_OK != 0);
+        let is_driven = u32::from(state.status) & VIRTIO_CONFIG_S_DRIVER_OK != 0;
+        let (resets, is_running) = (state.resets, is_driven && !state.is_quiesced);
         let (ring, _) =
-            state.queues.get_mut(queue).filter(|it| is_driven && it.0.is_valid(&self.ram))?;
+            state.queues.get_mut(queue).filter(|it| is_running && it.0.is_valid(&self.ram))?;
         let chain = ring.pop_descriptor_chain(&self.ram)?;
         let head = chain.head_index();
         let (mut readable, mut room) = (Vec::new(), Vec::new());
@@ -111,7 +141,9 @@ impl Queues {
         let (ring, vector) = &mut state.queues[request.queue];
         // A ring that cannot be written is the guest's loss.
         let _ = ring.add_used(&self.ram, request.head, u32::try_from(written).unwrap_or(u32::MAX));
-        self.interrupts.get(usize::from(*vector)).inspect(|interrupt| interrupt.raise());
+        if let Some(interrupt) = self.interrupts.get(usize::from(*vector)) {
+            interrupt.raise();
+        }
         written
     }
 }

@@ -1,9 +1,12 @@
-//! A host folder over virtio-9p.
+//! A host folder over virtio-9p. The files that the guest has open are descriptors of the server,
+//! so a snapshot of the device does not hold them.
 
 use std::path::Path;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tandem_os::{Context, EventFlag, Role, Worker};
+use virtio_bindings::virtio_ids::VIRTIO_ID_9P;
 use vm_memory::GuestMemoryMmap;
 
 use super::share_guard::GuardedServer;
@@ -15,6 +18,8 @@ const HAS_MOUNT_TAG: u32 = 1;
 struct Shared {
     queues: Queues,
     has_work: EventFlag,
+    /// Locked from the taking of a request until its completion.
+    server: Mutex<GuardedServer>,
 }
 
 /// The device. A thread of its own serves it, since a file system can block.
@@ -25,24 +30,27 @@ pub struct VirtioShare {
 }
 
 impl VirtioShare {
-    /// `folder` must be canonical. The guest mounts it by `tag`.
+    /// The guest mounts `folder` by `tag`.
     pub fn new(
         ram: GuestMemoryMmap,
         folder: &Path,
         read_only: bool,
         tag: Vec<u8>,
     ) -> Result<Arc<Self>> {
-        let mut server = GuardedServer::new(folder, read_only).context("start a 9p server")?;
+        let server = GuardedServer::new(folder, read_only).context("start a 9p server")?;
         let has_work = EventFlag::new()?;
-        let shared = Arc::new(Shared { queues: Queues::new(ram, 1)?, has_work });
+        let shared =
+            Arc::new(Shared { queues: Queues::new(ram, 1)?, has_work, server: Mutex::new(server) });
         let served = shared.clone();
         let worker = Worker::spawn("tandem-9p", Role::Share, move |stop| {
-            let Shared { queues, has_work } = &*served;
+            let Shared { queues, has_work, server } = &*served;
             while !stop.is_raised() {
+                let mut server = server.lock();
                 if let Some(request) = queues.take(0) {
                     let reply = server.answer(&request.bytes);
                     queues.complete(request, &reply);
                 } else {
+                    drop(server);
                     EventFlag::wait_for_any([has_work, stop], None);
                     has_work.take();
                 }
@@ -56,7 +64,7 @@ impl Backend for VirtioShare {
     fn identity(&self) -> Identity {
         let length = u16::try_from(self.tag.len()).unwrap_or(0).to_le_bytes();
         Identity {
-            kind: 9,
+            kind: VIRTIO_ID_9P,
             class: 0x0180,
             features: HAS_MOUNT_TAG,
             config: [&length, &self.tag[..]].concat(),
@@ -69,5 +77,9 @@ impl Backend for VirtioShare {
 
     fn notified(&self) {
         self.shared.has_work.raise();
+    }
+
+    fn finish_requests(&self) {
+        drop(self.shared.server.lock());
     }
 }

@@ -1,7 +1,7 @@
 //! The server, on a thread.
 
 use std::fs::{File, OpenOptions};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use tandem_os::{Context, EventFlag, Role, Worker, poll_until};
 
 use super::outbox::Outbox;
-use super::{OUT_OF_DESCRIPTORS, TOO_MANY_PEERS, check_vectors};
+use super::{OUT_OF_DESCRIPTORS, RESTART, TOO_MANY_PEERS, check_vectors};
 use crate::memory::sealed_memfd;
 use crate::{Error, PrivateListener, check_shm_size, fds};
 
@@ -36,7 +36,13 @@ pub struct BrokerOptions {
     /// In place of a sealed memfd.
     pub memory_file: Option<PathBuf>,
     /// Is told why a client was refused, once for each run of refusals. It must not wait.
-    pub on_refusal: Arc<dyn Fn(&Error) + Send + Sync>,
+    pub on_refusal: Arc<dyn Fn(Error) + Send + Sync>,
+}
+
+impl Default for BrokerOptions {
+    fn default() -> Self {
+        Self { shm_size: None, vectors: 1, memory_file: None, on_refusal: Arc::new(|_| {}) }
+    }
 }
 
 /// A running server. Dropping it ends the thread and removes the socket.
@@ -48,15 +54,25 @@ pub struct Broker {
 impl Broker {
     /// It answers at `path` when this returns.
     pub fn start(path: &Path, options: BrokerOptions) -> Result<Self, Error> {
+        Ok(Self::with_clients(Some(path), options, 0)?.0)
+    }
+
+    /// Starts with `count` clients connected, and returns their connections in the order of their
+    /// IDs, from 0. Without a `path`, no others can come.
+    pub fn with_clients(
+        path: Option<&Path>,
+        options: BrokerOptions,
+        count: usize,
+    ) -> Result<(Self, Vec<UnixStream>), Error> {
         check_vectors(options.vectors)?;
         options.shm_size.map(check_shm_size).transpose()?;
-        let listener = PrivateListener::bind(path)?;
+        let listener = path.map(PrivateListener::bind).transpose()?;
         let memory = Arc::new(match &options.memory_file {
             Some(file) => open_memory(file, options.shm_size)?.into(),
             None => sealed_memfd("tandem-ivshmem", options.shm_size.unwrap_or(DEFAULT_SHM_SIZE))?,
         });
         let peers = Arc::<AtomicUsize>::default();
-        let server = Server {
+        let mut server = Server {
             listener,
             memory,
             options,
@@ -65,10 +81,16 @@ impl Broker {
             is_refusing: false,
             retry_at: None,
         };
+        let mut clients = Vec::new();
+        for _ in 0..count {
+            let (ours, theirs) = UnixStream::pair().context("connect to the broker")?;
+            server.seat(ours)?;
+            clients.push(theirs);
+        }
         let count = peers.clone();
         let worker =
             Worker::spawn("tandem-broker", Role::Socket, move |stop| server.run(stop, &count));
-        Ok(Self { peers, _worker: worker? })
+        Ok((Self { peers, _worker: worker? }, clients))
     }
 
     /// The clients that are connected now.
@@ -103,12 +125,13 @@ struct Member {
 }
 
 struct Server {
-    listener: PrivateListener,
+    listener: Option<PrivateListener>,
     memory: Arc<OwnedFd>,
     options: BrokerOptions,
     /// Oldest first: the others hear of a newcomer before it can ring them.
     members: Vec<Member>,
-    /// Given up for a moment, so that a caller can be told that descriptors have run out.
+    /// A descriptor that is closed just before each accept. Even with none left, a caller can then
+    /// be accepted and told why it is refused.
     spare: Option<EventFlag>,
     is_refusing: bool,
     retry_at: Option<Instant>,
@@ -117,11 +140,6 @@ struct Server {
 impl Server {
     fn run(mut self, stop: &EventFlag, count: &AtomicUsize) {
         while !stop.is_raised() {
-            let events = self.wait(stop);
-            self.retry_at = None;
-            // Departures first, so that one who replaces another gets its ID.
-            self.hear(&events);
-            self.admit();
             count.store(self.members.len(), Ordering::Release);
             for member in self.members.iter_mut().filter(|member| !member.is_stalled) {
                 match member.outbox.flush(&member.stream) {
@@ -131,6 +149,11 @@ impl Server {
                     Ok(()) => {}
                 }
             }
+            let events = self.wait(stop);
+            self.retry_at = None;
+            // Departures first, so that one who replaces another gets its ID.
+            self.read_clients(&events);
+            self.admit();
         }
     }
 
@@ -142,8 +165,8 @@ impl Server {
         let mut fds: Vec<_> =
             self.members.iter().map(|it| PollFd::new(&it.stream, interest(it))).collect();
         fds.push(PollFd::new(stop, PollFlags::IN));
-        if self.spare.is_some() {
-            fds.push(PollFd::from_borrowed_fd(self.listener.as_fd(), PollFlags::IN));
+        if let (Some(listener), Some(_)) = (&self.listener, &self.spare) {
+            fds.push(PollFd::new(listener, PollFlags::IN));
         }
         if poll_until(&mut fds, self.retry_at).is_err() {
             std::thread::sleep(RETRY);
@@ -151,24 +174,43 @@ impl Server {
         fds.iter().map(PollFd::revents).collect()
     }
 
-    /// Clients have nothing to say, so whatever comes from one is its end.
-    fn hear(&mut self, events: &[PollFlags]) {
-        let (mut events, mut gone) = (events.iter().copied(), Vec::new());
+    /// A client may announce a restart. Anything else that comes from one is its end.
+    fn read_clients(&mut self, events: &[PollFlags]) {
+        let (mut events, mut gone, mut restarted) = (events.iter(), Vec::new(), Vec::new());
         self.members.retain_mut(|member| {
-            let event = events.next().unwrap_or(PollFlags::empty());
+            let event = events.next().copied().unwrap_or(PollFlags::empty());
             member.is_stalled &= event.is_empty();
-            let has_left = !event.difference(PollFlags::OUT).is_empty();
-            gone.extend(has_left.then_some(member.id));
-            !has_left
+            if event.difference(PollFlags::OUT).is_empty() {
+                return true;
+            }
+            let mut byte = [0];
+            let read = fds::receive(&member.stream, &mut byte, &mut Vec::new(), 0);
+            let is_restart = matches!(read, Ok(Some(1))) && byte == [RESTART];
+            if is_restart {
+                restarted.push((member.id, member.vectors.clone()));
+            } else {
+                gone.push(member.id);
+            }
+            is_restart
         });
-        for id in gone {
-            self.members.iter_mut().for_each(|member| member.outbox.left(id));
+        for member in &mut self.members {
+            gone.iter().for_each(|&id| member.outbox.left(id));
+            // The eventfds stay the same, so a peer that hears of this late loses no ring.
+            for (id, vectors) in &restarted {
+                if *id == member.id {
+                    member.outbox.confirm_restart(*id);
+                } else {
+                    member.outbox.left(*id);
+                    member.outbox.joined(*id, vectors.clone());
+                }
+            }
         }
     }
 
     fn admit(&mut self) {
+        let Some(listener) = &self.listener else { return };
         self.spare = None;
-        let caller = self.listener.try_accept();
+        let caller = listener.try_accept();
         self.spare = EventFlag::new().ok();
         let verdict = caller.transpose().map(|caller| caller.and_then(|stream| self.seat(stream)));
         if self.spare.is_none() {
@@ -177,7 +219,7 @@ impl Server {
         }
         match verdict {
             Some(Err(why)) if !std::mem::replace(&mut self.is_refusing, true) => {
-                (self.options.on_refusal)(&why)
+                (self.options.on_refusal)(why)
             }
             Some(Ok(())) => self.is_refusing = false,
             _ => {}

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use rustix::io::Errno;
 use tandem_os::{Context, EventFlag, Role, Worker, await_readable};
 
-use super::{MEMORY, OUT_OF_DESCRIPTORS, TOO_MANY_PEERS, VERSION, check_vectors};
+use super::{MEMORY, OUT_OF_DESCRIPTORS, RESTART, TOO_MANY_PEERS, VERSION, check_vectors};
 use crate::socket::{MAGIC, connect};
 use crate::{Error, JoinDeadline, SharedMemory, fds};
 
@@ -74,6 +74,8 @@ pub struct Client {
     memory: Arc<SharedMemory>,
     peers: RwLock<Peers>,
     met: EventFlag,
+    /// Raised when the server confirms a restart, or hangs up.
+    has_answered: EventFlag,
     inbound: Mutex<Inbound>,
 }
 
@@ -81,7 +83,16 @@ impl Client {
     /// Joins with up to `vectors` vectors. A thread follows the server until the connection is dropped.
     pub fn join(path: &Path, vectors: u16, deadline: JoinDeadline) -> Result<Connection, Error> {
         check_vectors(vectors)?;
-        let stream = Arc::new(reach(path, deadline)?);
+        Self::over(reach(path, deadline)?, vectors, deadline)
+    }
+
+    /// As [`Self::join`], over a connection to the server that exists already.
+    pub fn over(
+        stream: UnixStream,
+        vectors: u16,
+        deadline: JoinDeadline,
+    ) -> Result<Connection, Error> {
+        let stream = Arc::new(stream);
         let mut messages = Messages {
             stream: stream.clone(),
             bytes: [0; 8],
@@ -96,6 +107,7 @@ impl Client {
             memory: Arc::new(memory),
             peers: RwLock::default(),
             met: EventFlag::new()?,
+            has_answered: EventFlag::new()?,
             inbound: Mutex::new(Inbound { messages, observer: None, failure: None }),
         });
         // Our own vectors come last, so with the first of them we know all who were here before.
@@ -131,7 +143,7 @@ impl Client {
         &self.memory
     }
 
-    /// Raised for good once there has been another peer.
+    /// Raised when the first other peer is known, and never lowered.
     pub fn met(&self) -> &EventFlag {
         &self.met
     }
@@ -160,6 +172,31 @@ impl Client {
         inbound.observer = Some(Box::new(observer));
     }
 
+    /// Drops the observer. When this returns, it is not running and will not be called again.
+    pub fn stop_observing(&self) {
+        let observer = self.inbound.lock().observer.take();
+        drop(observer);
+    }
+
+    /// Drops the rings that wait for this peer, and has the others told that it left and joined.
+    /// Returns false if the server hung up at that, so that the client must join anew.
+    pub fn restart(&self, deadline: JoinDeadline) -> Result<bool, Error> {
+        let has_server = self.catch_up();
+        for flag in self.peers.read().get(&self.id).into_iter().flatten() {
+            flag.take();
+        }
+        if !has_server {
+            return Ok(true);
+        }
+        self.has_answered.take();
+        // If this fails the server has hung up, which the thread that follows it will see.
+        let _ = fds::send(&self.inbound.lock().messages.stream, &[RESTART], &[]);
+        while !self.has_answered.take() && self.catch_up() {
+            deadline.wait(Some(self.has_answered.as_fd()), "the ivshmem server")?;
+        }
+        Ok(self.catch_up())
+    }
+
     /// Takes in what the server has sent, and says whether more may come.
     fn catch_up(&self) -> bool {
         let Inbound { messages, observer, failure } = &mut *self.inbound.lock();
@@ -174,6 +211,9 @@ impl Client {
                 None => *failure = applied.err(),
             }
         }
+        if messages.has_ended {
+            self.has_answered.raise();
+        }
         !messages.has_ended
     }
 
@@ -182,7 +222,11 @@ impl Client {
             u16::try_from(id).map_err(|_| Error::Protocol("it names a peer outside 0 to 65535"))?;
         let mut peers = self.peers.write();
         let Some(fd) = fd else {
-            peers.retain(|&peer, _| peer != id || peer == self.id);
+            if id == self.id {
+                self.has_answered.raise();
+            } else {
+                peers.remove(&id);
+            }
             return Ok(());
         };
         let vectors = peers.entry(id).or_default();
@@ -246,9 +290,8 @@ impl std::ops::Deref for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let mut inbound = self.client.inbound.lock();
-        let _ = inbound.messages.stream.shutdown(std::net::Shutdown::Both);
+        let _ = self.client.inbound.lock().messages.stream.shutdown(std::net::Shutdown::Both);
         // The observer may hold the client, which would keep both alive.
-        inbound.observer = None;
+        self.client.stop_observing();
     }
 }

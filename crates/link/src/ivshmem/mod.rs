@@ -4,6 +4,10 @@
 //! version; the client's ID; -1 with the memory; then each peer's ID once for each vector, with that
 //! vector's eventfd, and the client's own last. Later, an ID with a descriptor joins and one without
 //! leaves.
+//!
+//! Tandem adds one thing. A client whose guest restarts sends the byte `R`. Our broker
+//! tells the others that it left and joined, and answers with the client's own ID and no
+//! descriptor. Any other server hangs up, and the client then connects again.
 
 mod broker;
 mod client;
@@ -19,6 +23,7 @@ pub const MAX_VECTORS: u16 = 64;
 
 const VERSION: i64 = 0;
 const MEMORY: i64 = -1;
+const RESTART: u8 = b'R';
 
 /// The protocol has no refusal, so our broker sends these in place of the version. QEMU then
 /// prints the number, and our client the reason.

@@ -47,6 +47,13 @@ impl Outbox {
         }
     }
 
+    /// Answers the restart of this client, whose ID is `id`.
+    pub(super) fn confirm_restart(&mut self, id: u16) {
+        if !self.news.iter().any(|news| matches!(news, News::Left(left) if *left == id)) {
+            self.news.push_back(News::Left(id));
+        }
+    }
+
     /// Sends until it is empty, or the socket takes no more.
     pub(super) fn flush(&mut self, stream: &UnixStream) -> rustix::io::Result<()> {
         while let Some((value, fd)) = self.opening.front() {

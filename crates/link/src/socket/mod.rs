@@ -9,6 +9,7 @@ mod wire;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tandem_os::{Context, EventFlag, await_readable};
@@ -19,24 +20,24 @@ pub use private::{PrivateListener, connect_private};
 
 pub(crate) use wire::MAGIC;
 
-/// How long either end bears the other's silence during a join.
+/// How long either end waits for the other to speak during a join.
 const SILENCE: Duration = Duration::from_secs(10);
 
-/// Two ends that start together meet at the lock, which is held for about this long.
+/// The pause between two tries. The path's lock is held for about this long.
 const MOMENT: Duration = Duration::from_micros(200);
 
 /// When to give up a join.
 #[derive(Clone, Copy, Debug)]
 pub struct JoinDeadline<'a> {
     deadline: Instant,
-    stop: Option<&'a EventFlag>,
+    stops: &'a [Arc<EventFlag>],
 }
 
 impl<'a> JoinDeadline<'a> {
-    /// Bears silence for the usual time, but not past `deadline` or the raising of `stop`.
-    pub fn new(deadline: Option<Instant>, stop: Option<&'a EventFlag>) -> Self {
+    /// Waits for the usual ten seconds, but not past `deadline` or after one of `stops` is raised.
+    pub fn new(deadline: Option<Instant>, stops: &'a [Arc<EventFlag>]) -> Self {
         let usual = Instant::now() + SILENCE;
-        Self { deadline: deadline.map_or(usual, |at| at.min(usual)), stop }
+        Self { deadline: deadline.map_or(usual, |at| at.min(usual)), stops }
     }
 
     pub(crate) fn at_most(self, time: Duration) -> Self {
@@ -47,9 +48,9 @@ impl<'a> JoinDeadline<'a> {
     pub(crate) fn wait(&self, fd: Option<BorrowedFd>, awaited: &'static str) -> Result<(), Error> {
         let moment = Instant::now() + MOMENT;
         let until = if fd.is_some() { self.deadline } else { moment };
-        await_readable(self.stop.map(AsFd::as_fd).into_iter().chain(fd), Some(until))
+        await_readable(self.stops.iter().map(AsFd::as_fd).chain(fd), Some(until))
             .context("wait")?;
-        if self.stop.is_some_and(EventFlag::is_raised) {
+        if self.stops.iter().any(|stop| stop.is_raised()) {
             Err(Error::Stopped)
         } else if Instant::now() >= self.deadline {
             Err(Error::Silent(awaited))
@@ -67,13 +68,30 @@ pub(crate) fn connect(path: &Path) -> Result<rustix::io::Result<UnixStream>, Err
 /// Takes a free end of the link at `path`, making the link if nobody is on it. A thread serves
 /// the socket until the membership is dropped.
 pub fn join(path: &Path, request: Request, deadline: JoinDeadline) -> Result<Membership, Error> {
+    take_seat(path, request, None, deadline)
+}
+
+/// Takes the seat of `former` again after a restart. `former` must have left the link.
+pub fn rejoin(path: &Path, former: &End, deadline: JoinDeadline) -> Result<Membership, Error> {
+    take_seat(path, former.same_seat(), Some(former), deadline)
+}
+
+fn take_seat(
+    path: &Path,
+    request: Request,
+    former: Option<&End>,
+    deadline: JoinDeadline,
+) -> Result<Membership, Error> {
     request.shm_size.map(check_shm_size).transpose()?;
     let path = SocketPath::new(path)?;
     loop {
         match path.connect_or_listen(deadline)? {
-            Found::Nobody(listener) => return server::start(End::first(request)?, listener, None),
+            Found::Nobody(listener) => {
+                return server::start(End::first(request, former)?, listener, None);
+            }
             Found::Somebody(stream) => {
-                if let Some((seat, listener)) = newcomer::ask(&stream, request, deadline)? {
+                let answer = newcomer::ask(&stream, request, former.is_some(), deadline)?;
+                if let Some((seat, listener)) = answer {
                     let listener = path.listener(listener, Spare::new()?);
                     return server::start(End::second(seat)?, listener, Some(stream));
                 }

@@ -13,11 +13,13 @@ use crate::{Error, Request};
 pub(super) fn ask(
     stream: &UnixStream,
     request: Request,
+    is_restart: bool,
     deadline: JoinDeadline,
 ) -> Result<Option<(Seat, OwnedFd)>, Error> {
     wire::check_user(stream)?;
     // If the other end has hung up, what it said before that still tells why.
-    let _ = send(stream, &[wire::greeting(), wire::encode_request(request)].concat(), &[]);
+    let _ =
+        send(stream, &[wire::greeting(), wire::encode_request(request, is_restart)].concat(), &[]);
 
     let mut answer = [Message::default(); 2];
     let (mut filled, mut fds) = (0, Vec::new());

@@ -142,7 +142,7 @@ struct Cleaner(SocketPath);
 
 impl Drop for Cleaner {
     fn drop(&mut self) {
-        let deadline = JoinDeadline::new(Some(Instant::now() + Duration::from_secs(1)), None);
+        let deadline = JoinDeadline::new(Some(Instant::now() + Duration::from_secs(1)), &[]);
         // A path that stays behind is stale, and the next end replaces it.
         if let Ok(_lock) = PathLock::take(&self.0.0, deadline)
             && matches!(self.0.connect(), Err(Errno::CONNREFUSED))

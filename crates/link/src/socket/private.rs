@@ -16,7 +16,7 @@ pub struct PrivateListener(Listener);
 impl PrivateListener {
     /// Listens at `path`.
     pub fn bind(path: &Path) -> Result<Self, Error> {
-        match SocketPath::new(path)?.connect_or_listen(JoinDeadline::new(None, None)) {
+        match SocketPath::new(path)?.connect_or_listen(JoinDeadline::new(None, &[])) {
             Ok(Found::Nobody(listener)) => Ok(Self(listener)),
             Ok(_) | Err(Error::NotAMailbox) => Err(Error::InUse),
             Err(error) => Err(error),

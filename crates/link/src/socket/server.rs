@@ -18,6 +18,8 @@ use crate::{End, Error, Membership, Refusal, Request};
 
 /// How long a third end waits for the peer to turn out dead.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long a newcomer may take to accept its seat. One that is only slow then asks again.
+const INVITATION: Duration = Duration::from_secs(3);
 /// Further callers wait in the kernel's queue.
 const MAX_CALLERS: usize = 64;
 
@@ -44,8 +46,8 @@ pub(super) fn start(
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
     Older,
-    /// It was sent the seat, and has not said yet that it takes it.
-    Invited,
+    /// It was sent the seat, and has until then to say that it takes it.
+    Invited(Instant),
     Younger,
 }
 
@@ -78,22 +80,32 @@ impl Server {
         fds.extend(self.other.as_ref().map(|(_, stream)| stream.as_fd()));
         fds.extend(self.accepts().then(|| self.listener.as_fd()));
         fds.extend(self.callers.iter().filter(|c| c.request.is_none()).map(|c| c.stream.as_fd()));
-        let deadline = self.callers.iter().map(|c| c.deadline).chain(self.rest_until).min();
+        let deadlines = self.callers.iter().map(|c| c.deadline);
+        let deadline = deadlines.chain(self.rest_until).chain(self.invitation_ends()).min();
         Ok(await_readable(fds, deadline).context("wait on the socket")?)
     }
 
+    fn invitation_ends(&self) -> Option<Instant> {
+        if let Some((Role::Invited(until), _)) = self.other { Some(until) } else { None }
+    }
+
     fn check_other(&mut self) {
+        let invited_until = self.invitation_ends();
         let Some((role, stream)) = &mut self.other else { return };
         // Nothing follows the join in this version; a later one may add to it.
         match read(stream, &mut [0; 64]) {
-            None if *role == Role::Invited => self.other = None,
+            None if invited_until.is_some() => self.other = None,
             None => {
                 self.other = None;
                 self.end.peer_left();
             }
-            Some(1..) if *role == Role::Invited => {
+            Some(1..) if invited_until.is_some() => {
                 *role = Role::Younger;
                 self.end.peer_arrived();
+            }
+            Some(_) if invited_until.is_some_and(|until| until <= Instant::now()) => {
+                let _ = stream.shutdown(Shutdown::Both);
+                self.other = None;
             }
             Some(_) => {}
         }
@@ -126,9 +138,15 @@ impl Server {
     /// Takes a caller as far as it can go now, and returns it if it has to wait.
     fn serve(&mut self, mut caller: Caller) -> Option<Caller> {
         caller.listen()?;
+        // The seat may yet come free, so nobody is refused while it is only on offer.
+        if let Some(until) = self.invitation_ends() {
+            caller.deadline = caller.deadline.max(until + GRACE);
+        }
         let in_time = Instant::now() < caller.deadline;
         let verdict = match caller.request {
-            Some(request) if self.other.is_none() => self.end.offer(request),
+            Some((request, is_restart)) if self.other.is_none() => {
+                self.end.offer(request, is_restart)
+            }
             Some(_) if !in_time => Err(Refusal::Full),
             _ => return in_time.then_some(caller),
         };
@@ -136,7 +154,7 @@ impl Server {
         match verdict {
             Ok(seat) => {
                 wire::send_seat(&caller.stream, &seat, self.listener.as_fd()).ok()?;
-                self.other = Some((Role::Invited, caller.stream));
+                self.other = Some((Role::Invited(Instant::now() + INVITATION), caller.stream));
             }
             Err(refusal) => wire::send_refusal(&caller.stream, refusal).ok()?,
         }
@@ -161,7 +179,8 @@ struct Caller {
     stream: UnixStream,
     heard: [wire::Message; 2],
     filled: usize,
-    request: Option<Request>,
+    /// With whether the caller has restarted.
+    request: Option<(Request, bool)>,
     deadline: Instant,
 }
 

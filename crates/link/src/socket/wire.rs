@@ -18,6 +18,8 @@ pub(super) type Message = [u8; 16];
 pub(crate) const MAGIC: [u8; 8] = *b"TANDEMBX";
 const VERSION: u32 = 1;
 const ANY_SIDE: u32 = u32::MAX;
+/// A flag in a request. An end that does not know it ignores it.
+const RESTART: u32 = 1;
 
 const WELCOME: u32 = 0;
 const FULL: u32 = 1;
@@ -58,15 +60,16 @@ pub(super) fn check_greeting(start: &[u8]) -> Result<(), Error> {
     }
 }
 
-pub(super) fn encode_request(request: Request) -> Message {
+pub(super) fn encode_request(request: Request, is_restart: bool) -> Message {
     let side = request.side.map_or(ANY_SIDE, |side| side as u32);
-    pack(request.shm_size.unwrap_or(0).to_le_bytes(), side, 0)
+    pack(request.shm_size.unwrap_or(0).to_le_bytes(), side, if is_restart { RESTART } else { 0 })
 }
 
-pub(super) fn decode_request(message: &Message) -> Request {
-    let (size, side, _) = unpack(message);
+/// The request, and whether it comes from an end that has restarted.
+pub(super) fn decode_request(message: &Message) -> (Request, bool) {
+    let (size, side, flags) = unpack(message);
     let shm_size = Some(u64::from_le_bytes(size)).filter(|&size| size != 0);
-    Request { side: Side::from_index(side), shm_size }
+    (Request { side: Side::from_index(side), shm_size }, flags & RESTART != 0)
 }
 
 pub(super) fn send_refusal(stream: &UnixStream, refusal: Refusal) -> io::Result<()> {

@@ -1,9 +1,9 @@
 //! Attaching an irqfd so that no signal arrives twice.
 //!
-//! KVM starts to listen, and then looks whether the eventfd is raised already. A signal that comes
-//! just between the two is delivered by the listener at once, and for the look a second time, a
-//! little later, from a work queue. Two such interrupts merge into one if their CPU does not run in
-//! between, so the vCPUs stay out of the guest until that queue has been worked off.
+//! To attach an irqfd, KVM first listens to the eventfd, and then checks whether it is raised
+//! already. A signal that comes between the two steps is delivered twice: by the listener at once,
+//! and for the check a little later, from a work queue. The local APIC merges two such interrupts
+//! if its CPU does not run in between. So the vCPUs stay out of the guest until that work is done.
 
 use kvm_ioctls::VmFd;
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tandem_devices::host::{Result, Route};
 use tandem_os::{Context, EventFlag};
 
-use super::vcpu::Vcpus;
+use super::gate::Gate;
 
 pub(super) struct Attacher {
     /// An eventfd on a route that leads nowhere.
@@ -29,7 +29,7 @@ impl Attacher {
     pub(super) fn attach(
         &self,
         vm: &VmFd,
-        vcpus: &Vcpus,
+        gate: &Gate,
         route: Route,
         signal: &EventFlag,
     ) -> Result {
@@ -41,7 +41,7 @@ impl Attacher {
             vm.register_irqfd(fence.eventfd(), unrouted.0)?;
             vm.unregister_irqfd(fence.eventfd(), unrouted.0)
         };
-        vcpus.outside_guest(|| on_one_cpu(attach)).context("attach an irqfd")
+        gate.while_closed(|| on_one_cpu(attach)).context("attach an irqfd")
     }
 }
 
@@ -65,67 +65,114 @@ mod tests {
     use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
     use std::time::{Duration, Instant};
 
+    use kvm_ioctls::VcpuFd;
     use tandem_devices::host::{Interrupts, Msi};
     use vm_memory::GuestMemoryMmap;
 
     use super::*;
     use crate::kvm::vm::Vm;
-    use crate::run::Run;
+    use crate::status::BootStatus;
 
-    /// In the local APIC: the request bit of vector 0x40, and the bit that turns it on.
+    /// In the local APIC: the request bit of vector 0x40, and the bit that turns the APIC on.
     const REQUESTED: usize = 0x220;
     const ENABLED: usize = 0xf1;
 
-    /// No guest runs. The test takes the interrupt in its place, just after the attach, and looks
-    /// for a second after the detach.
-    #[test]
-    fn a_signal_during_an_attach_arrives_exactly_once() {
-        let vm = Vm::new(
-            &crate::kvm::open().unwrap(),
-            GuestMemoryMmap::new(),
-            Arc::new(Run::new().unwrap()),
-        )
-        .unwrap();
-        vm.fd.create_irq_chip().unwrap();
-        let vcpu = vm.fd.create_vcpu(0).unwrap();
-        let take_interrupt = || {
-            let mut apic = vcpu.get_lapic().unwrap();
+    /// A VM in which no guest runs. The tests take its interrupts in the guest's place.
+    struct Rig {
+        vm: Vm,
+        vcpu: VcpuFd,
+        route: Route,
+        signal: EventFlag,
+    }
+
+    impl Rig {
+        fn new() -> Self {
+            let (kvm, status) = (crate::kvm::open().unwrap(), BootStatus::new().unwrap());
+            let vm = Vm::new(&Arc::new(kvm), GuestMemoryMmap::new(), Arc::new(status)).unwrap();
+            vm.fd.create_irq_chip().unwrap();
+            let (vcpu, route) = (vm.fd.create_vcpu(0).unwrap(), vm.new_route());
+            vm.set_route(route, Msi { address: 0xfee0_0000, data: 0x40 }).unwrap();
+            let rig = Self { vm, vcpu, route, signal: EventFlag::new().unwrap() };
+            rig.take_interrupt();
+            rig
+        }
+
+        fn take_interrupt(&self) -> bool {
+            let mut apic = self.vcpu.get_lapic().unwrap();
             apic.regs[ENABLED] = 1;
             let was_requested = std::mem::take(&mut apic.regs[REQUESTED]) != 0;
-            vcpu.set_lapic(&apic).map(|()| was_requested).unwrap()
-        };
-        take_interrupt();
-        let (route, signal) = (vm.new_route(), EventFlag::new().unwrap());
-        vm.set_route(route, Msi { address: 0xfee0_0000, data: 0x40 }).unwrap();
+            self.vcpu.set_lapic(&apic).map(|()| was_requested).unwrap()
+        }
 
-        let (is_due, end) = (AtomicBool::new(false), Instant::now() + Duration::from_secs(2));
+        /// Whether an interrupt is there now, and whether one comes later. Detaching waits for it.
+        fn now_and_later(&self) -> [bool; 2] {
+            let now = self.take_interrupt();
+            self.vm.detach(self.route, &self.signal).unwrap();
+            [now, self.take_interrupt()]
+        }
+    }
+
+    /// A raised eventfd takes the same late path through the work queue as the second delivery of
+    /// the race. A bare KVM_IRQFD takes turns with our attach, and the test goes on until that has
+    /// been caught late often enough to show that ours would have been.
+    #[test]
+    fn an_attach_returns_only_after_the_work_queue_has_delivered() {
+        let (rig, deadline) = (Rig::new(), Instant::now() + Duration::from_secs(120));
+        let mut caught_late = 0;
+        while caught_late < 20 {
+            assert!(Instant::now() < deadline, "only {caught_late} rounds could tell");
+            rig.signal.raise();
+            rig.vm.fd.register_irqfd(rig.signal.eventfd(), rig.route.0).unwrap();
+            caught_late += u32::from(rig.now_and_later() != [true, false]);
+
+            rig.signal.raise();
+            rig.vm.attach(rig.route, &rig.signal).unwrap();
+            assert_eq!(rig.now_and_later(), [true, false]);
+        }
+    }
+
+    /// The test goes on until many signals have come before KVM listened, and many after.
+    #[test]
+    fn a_signal_during_an_attach_arrives_exactly_once() {
+        let (rig, deadline) = (Rig::new(), Instant::now() + Duration::from_secs(120));
+        let (is_due, is_over) = (AtomicBool::new(false), AtomicBool::new(false));
         let await_due = |wanted| {
-            while is_due.load(SeqCst) != wanted && Instant::now() < end {
+            while is_due.load(SeqCst) != wanted
+                && !is_over.load(SeqCst)
+                && Instant::now() < deadline
+            {
                 std::thread::yield_now();
             }
-            Instant::now() < end
+            is_due.load(SeqCst) == wanted
         };
+        let (mut before_and_after, mut wrong) = ([0; 2], None);
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 // Sweeps the signal across the attach.
                 for delay in (0..8000).step_by(13).cycle().take_while(|_| await_due(true)) {
                     let at = Instant::now() + Duration::from_nanos(delay);
                     while Instant::now() < at {}
-                    signal.raise();
+                    rig.signal.raise();
                     is_due.store(false, SeqCst);
                 }
             });
-            loop {
+            while before_and_after.iter().any(|&count| count < 200) && wrong.is_none() {
                 is_due.store(true, SeqCst);
-                vm.attach(route, &signal).unwrap();
-                signal.take();
-                if !await_due(false) {
+                // With one free CPU, only this lets a signal come first.
+                if before_and_after[0] + 1000 < before_and_after[1] {
+                    std::thread::yield_now();
+                }
+                rig.vm.attach(rig.route, &rig.signal).unwrap();
+                // KVM empties the eventfd only for a signal that it has listened to.
+                before_and_after[usize::from(!rig.signal.take())] += 1;
+                if !await_due(false) || Instant::now() > deadline {
                     break;
                 }
-                let first = take_interrupt();
-                vm.detach(route, &signal).unwrap();
-                assert_eq!([first, take_interrupt()], [true, false]);
+                wrong = Some(rig.now_and_later()).filter(|&seen| seen != [true, false]);
             }
+            is_over.store(true, SeqCst);
         });
+        assert_eq!(wrong, None);
+        assert!(before_and_after.iter().all(|&count| count >= 200), "{before_and_after:?}");
     }
 }

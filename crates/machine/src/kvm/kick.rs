@@ -9,9 +9,13 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::time::TimeSpec;
+use nix::unistd::Pid;
 use tandem_devices::host::Result;
 use tandem_os::Context;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
+
+/// A kick misses a thread that is about to enter the kernel, so it is repeated after this time.
+pub(super) const AGAIN_AFTER: Duration = Duration::from_millis(2);
 
 fn number() -> c_int {
     SIGRTMIN() + 7
@@ -19,7 +23,7 @@ fn number() -> c_int {
 
 /// Makes the signal interrupt system calls and do nothing else. A handler of the program's own
 /// does that as well, and stays.
-pub(super) fn install() -> Result {
+pub(super) fn install_handler() -> Result {
     extern "C" fn nothing(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {}
 
     let mut current = MaybeUninit::<libc::sigaction>::zeroed();
@@ -41,10 +45,16 @@ pub(super) fn allow_on_this_thread() -> Result {
         .context("unblock a signal")
 }
 
-/// Misses a thread that is about to enter the kernel, so kick until it has reacted.
+/// Interrupts KVM_RUN, and also a write to an eventfd that a hostile peer has made blocking.
 pub(super) fn kick(thread: &JoinHandle<()>) {
     // This fails only for a thread that has ended.
     let _ = thread.kill(number());
+}
+
+/// As [`kick`], for a thread of this process that has not ended.
+pub(super) fn kick_by_id(thread: Pid) {
+    // SAFETY: sending a signal touches no memory, and this one's handler does nothing.
+    unsafe { libc::syscall(libc::SYS_tgkill, Pid::this().as_raw(), thread.as_raw(), number()) };
 }
 
 /// Kicks the thread that starts it, again and again until it is dropped.

@@ -1,16 +1,17 @@
 //! KVM behind the traits that devices use, and the threads that run the vCPUs.
 
-mod exit;
+mod gate;
 mod irqfd;
 mod kick;
 pub(crate) mod support;
 pub(crate) mod vcpu;
 pub(crate) mod vm;
 
+use std::io;
+
 use kvm_ioctls::Kvm;
 use nix::errno::Errno;
-
-use crate::Error;
+use tandem_spec::{Error, ErrorKind};
 
 /// Opens /dev/kvm, whatever it can do.
 pub(crate) fn open_device() -> Result<Kvm, Error> {
@@ -24,7 +25,9 @@ pub(crate) fn open_device() -> Result<Kvm, Error> {
             }
             _ => "",
         };
-        Error::Kvm(format!("cannot open /dev/kvm: {}{advice}", errno.desc().to_lowercase()))
+        let why = errno.desc().to_lowercase();
+        Error::new(ErrorKind::Kvm, format!("cannot open /dev/kvm: {why}{advice}"))
+            .with_cause(io::Error::from(errno))
     })
 }
 
@@ -32,9 +35,10 @@ pub(crate) fn open_device() -> Result<Kvm, Error> {
 pub(crate) fn open() -> Result<Kvm, Error> {
     let kvm = open_device()?;
     match support::probe(&kvm).into_iter().find(|it| it.required && !it.present) {
-        Some(lacking) => {
-            Err(Error::Kvm(format!("this host lacks {}; {}", lacking.name, lacking.remedy)))
-        }
+        Some(lacking) => Err(Error::new(
+            ErrorKind::Kvm,
+            format!("this host lacks {}; {}", lacking.name, lacking.remedy),
+        )),
         None => Ok(kvm),
     }
 }

@@ -1,50 +1,18 @@
 //! What this host's KVM can do.
 
-use std::fmt;
-
 use kvm_bindings::KVM_CAP_HALT_POLL;
 use kvm_ioctls::{Cap, Kvm};
 use tandem_os::{Context, EventFlag};
+use tandem_spec::Error;
 
-use crate::{Error, x86};
-
-/// How this host's KVM runs guest code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Virtualization {
-    /// On VT-x or AMD-V. Every guest runs.
-    Hardware,
-    /// On QEMU's emulation of AMD-V, as under `scripts/with-kvm`. Every guest runs, slowly.
-    Emulated,
-    /// By interpreting the guest's kernel mode. Small freestanding guests run; Linux does not.
-    Software,
-}
-
-impl fmt::Display for Virtualization {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Hardware => "hardware KVM",
-            Self::Emulated => "emulated host",
-            Self::Software => "software KVM",
-        })
-    }
-}
-
-impl Virtualization {
-    pub(crate) fn of_this_cpu() -> Self {
-        match x86::has_virtualization_extensions() {
-            true if x86::halt_guard::is_emulated() => Self::Emulated,
-            true => Self::Hardware,
-            false => Self::Software,
-        }
-    }
-}
+use crate::arch;
+use crate::virtualization::Virtualization;
 
 /// Makes a VM with one vCPU to be sure that KVM works.
 pub fn virtualization() -> Result<Virtualization, Error> {
     let vm = super::open_device()?.create_vm().context("create a VM")?;
     vm.create_vcpu(0).context("create a vCPU")?;
-    Ok(Virtualization::of_this_cpu())
+    Ok(arch::virtualization())
 }
 
 pub(crate) fn can_set_halt_poll(kvm: &Kvm) -> bool {
@@ -92,7 +60,7 @@ pub(super) fn probe(kvm: &Kvm) -> Vec<Capability> {
         optional("KVM_CAP_HALT_POLL", can_set_halt_poll(kvm), "only --host-halt-poll needs it"),
         optional(
             "KVM_CAP_X86_DISABLE_EXITS",
-            x86::idle_exits::can_disable(kvm),
+            arch::can_disable_idle_exits(kvm),
             "only --idle-exits off needs it",
         ),
         optional(

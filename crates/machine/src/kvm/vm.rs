@@ -9,37 +9,44 @@ use kvm_bindings::{
     KVM_CAP_HALT_POLL, KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_enable_cap, kvm_irq_routing_entry,
     kvm_irq_routing_msi, kvm_msi, kvm_userspace_memory_region,
 };
-use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
+use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VcpuFd, VmFd};
 use parking_lot::Mutex;
 use tandem_devices::bus::Space;
-use tandem_devices::host::{Interrupts, Mapper, Msi, Power, Result, Route, Shutdown, Trap, Traps};
+use tandem_devices::host::{Interrupts, Mapper, Msi, Power, Result, Route, Trap, Traps};
 use tandem_link::SharedMemory;
 use tandem_os::{Context, EventFlag};
+use tandem_spec::{Error, Outcome, Tuning};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
+use super::gate::Gate;
 use super::irqfd::Attacher;
-use super::vcpu::Vcpus;
-use crate::run::Run;
-use crate::{memory, x86};
+use crate::arch::{self, Platform};
+use crate::memory;
+use crate::status::BootStatus;
 
 /// Slots below this one are for RAM.
 const FIRST_DEVICE_SLOT: u32 = 8;
 
 pub(crate) struct Vm {
-    // Closed before the memory behind its slots is unmapped.
-    pub(crate) fd: VmFd,
+    // Fields drop in order, so the VM closes before the memory behind its slots is unmapped.
+    pub(super) fd: VmFd,
     ram: GuestMemoryMmap,
     /// By slot: the guest address, and the memory there.
     mapped: Mutex<BTreeMap<u32, (u64, Arc<SharedMemory>)>>,
     routes: Mutex<BTreeMap<Route, Msi>>,
     next_route: AtomicU32,
     attacher: Attacher,
-    pub(crate) vcpus: Arc<Vcpus>,
-    run: Arc<Run>,
+    pub(super) gate: Arc<Gate>,
+    pub(super) status: Arc<BootStatus>,
+    pub(super) kvm: Arc<Kvm>,
 }
 
 impl Vm {
-    pub(crate) fn new(kvm: &Kvm, ram: GuestMemoryMmap, run: Arc<Run>) -> Result<Self> {
+    pub(crate) fn new(
+        kvm: &Arc<Kvm>,
+        ram: GuestMemoryMmap,
+        status: Arc<BootStatus>,
+    ) -> Result<Self> {
         let fd = loop {
             match kvm.create_vm() {
                 // Any signal to this thread, a profiler's say, interrupts the call.
@@ -47,10 +54,11 @@ impl Vm {
                 result => break result.context("create a VM")?,
             }
         };
-        let (mapped, routes, vcpus) = Default::default();
+        let (mapped, routes, gate) = Default::default();
         let (attacher, next_route) =
-            (Attacher::new(Route(x86::LEGACY_LINES))?, (x86::LEGACY_LINES + 1).into());
-        let vm = Self { fd, ram, mapped, routes, next_route, attacher, vcpus, run };
+            (Attacher::new(Route(arch::LEGACY_LINES))?, (arch::LEGACY_LINES + 1).into());
+        let vm =
+            Self { fd, ram, mapped, routes, next_route, attacher, gate, status, kvm: kvm.clone() };
         for (slot, region) in (0..).zip(vm.ram.iter()) {
             // SAFETY: `vm.ram` keeps the region mapped for longer than `vm.fd` is open.
             unsafe {
@@ -64,26 +72,29 @@ impl Vm {
         &self.ram
     }
 
-    /// Turns on a capability that takes one number.
-    pub(crate) fn enable(
+    /// Gives the VM its interrupt controllers, and returns vCPUs that are ready to run.
+    pub(crate) fn create_vcpus(
         &self,
-        cap: u32,
-        value: u32,
-    ) -> std::result::Result<(), kvm_ioctls::Error> {
-        self.fd.enable_cap(&kvm_enable_cap {
-            cap,
-            args: [value.into(), 0, 0, 0],
-            ..Default::default()
-        })
+        platform: &Platform,
+        tuning: &Tuning,
+    ) -> std::result::Result<Vec<VcpuFd>, Error> {
+        platform.create_chips(&self.kvm, &self.fd, tuning)?;
+        // KVM's default routes do not send the timer's line to its pin on the IOAPIC.
+        if platform.has_legacy_timers() {
+            self.install_routes(&BTreeMap::new())?;
+        }
+        platform.create_vcpus(&self.fd, &self.ram, tuning)
     }
 
     pub(crate) fn set_halt_poll(&self, nanoseconds: u32) -> Result {
-        self.enable(KVM_CAP_HALT_POLL, nanoseconds).context("set the halt-polling time")
+        let args = [nanoseconds.into(), 0, 0, 0];
+        let cap = kvm_enable_cap { cap: KVM_CAP_HALT_POLL, args, ..Default::default() };
+        self.fd.enable_cap(&cap).context("set the halt-polling time")
     }
 
-    pub(crate) fn install_routes(&self, routes: &BTreeMap<Route, Msi>) -> Result {
+    fn install_routes(&self, routes: &BTreeMap<Route, Msi>) -> Result {
         // The call replaces the whole table, the legacy lines' part too.
-        let mut entries = x86::legacy_routes();
+        let mut entries = arch::legacy_routes();
         entries.extend(routes.iter().map(|(&Route(gsi), msi)| {
             let (address_lo, address_hi) = halves(msi.address);
             let mut entry =
@@ -180,7 +191,7 @@ impl Interrupts for Vm {
     }
 
     fn attach(&self, route: Route, signal: &EventFlag) -> Result {
-        self.attacher.attach(&self.fd, &self.vcpus, route, signal)
+        self.attacher.attach(&self.fd, &self.gate, route, signal)
     }
 
     fn detach(&self, route: Route, signal: &EventFlag) -> Result {
@@ -214,7 +225,7 @@ impl Traps for Vm {
 }
 
 impl Power for Vm {
-    fn shut_down(&self, why: Shutdown) {
-        self.run.end(why);
+    fn shut_down(&self, why: Outcome) {
+        self.status.end(why);
     }
 }

@@ -115,11 +115,23 @@ impl FaultClock {
 }
 
 impl PageFaults {
+    /// Counts the faults of `other` here too.
+    pub(crate) fn merge(&mut self, other: &Self) {
+        if other.count > 0 && (self.count == 0 || other.least_wait_ns < self.least_wait_ns) {
+            self.least_wait_ns = other.least_wait_ns;
+        }
+        self.greatest_wait_ns = self.greatest_wait_ns.max(other.greatest_wait_ns);
+        self.total_wait_ns = self.total_wait_ns.saturating_add(other.total_wait_ns);
+        self.count += other.count;
+    }
+
     fn add(&mut self, wait: u64) {
-        self.least_wait_ns = if self.count == 0 { wait } else { self.least_wait_ns.min(wait) };
-        self.greatest_wait_ns = self.greatest_wait_ns.max(wait);
-        self.total_wait_ns = self.total_wait_ns.saturating_add(wait);
-        self.count += 1;
+        self.merge(&Self {
+            count: 1,
+            least_wait_ns: wait,
+            greatest_wait_ns: wait,
+            total_wait_ns: wait,
+        });
     }
 }
 

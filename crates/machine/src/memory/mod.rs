@@ -14,9 +14,8 @@ use nix::sys::mman::{MmapAdvise, madvise};
 use serde::Serialize;
 use tandem_devices::host::Result;
 use tandem_os::Context;
+use tandem_spec::Tuning;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
-
-use crate::Tuning;
 
 const PAGE: usize = 4096;
 
@@ -130,7 +129,8 @@ mod tests {
 
     #[test]
     fn neighbours_in_one_process_have_accounts_of_their_own() {
-        let small_pages = Tuning { huge_pages: Some(false), ..Tuning::default() };
+        let mut small_pages = Tuning::default();
+        small_pages.huge_pages = Some(false);
         let rams = [(); 3].map(|()| allocate(std::iter::once(0..8 << 20)).unwrap());
         rams.iter().for_each(|ram| tune(ram, &small_pages).unwrap());
         rams[1].write_slice(&[1; 10 * PAGE], GuestAddress(1 << 20)).unwrap();

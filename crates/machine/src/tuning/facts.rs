@@ -3,9 +3,11 @@
 use std::sync::LazyLock;
 
 use kvm_ioctls::Kvm;
+use tandem_spec::Error;
 
+use crate::arch;
 use crate::kvm::support::can_set_halt_poll;
-use crate::{Error, Virtualization, x86};
+use crate::virtualization::Virtualization;
 
 /// All that is read here, besides /proc/self.
 pub(super) const FILES: [&str; 5] = [
@@ -34,18 +36,18 @@ impl HostFacts {
     /// Opens KVM to ask it.
     pub fn probe() -> Result<Self, Error> {
         let kvm = crate::kvm::open_device()?;
-        Ok(Self::new(&kvm, &x86::Cpuid::new(&kvm)?))
+        Ok(Self::new(&kvm, &arch::Cpuid::new(&kvm)?))
     }
 
-    pub(crate) fn new(kvm: &Kvm, cpuid: &x86::Cpuid) -> Self {
+    pub(crate) fn new(kvm: &Kvm, cpuid: &arch::Cpuid) -> Self {
         let has_huge_pages = || {
             let setting = read("/sys/kernel/mm/transparent_hugepage/enabled");
             setting.contains("[always]") || setting.contains("[madvise]")
         };
         Self {
-            is_hardware: Virtualization::of_this_cpu() == Virtualization::Hardware,
+            is_hardware: arch::virtualization() == Virtualization::Hardware,
             can_set_halt_poll: can_set_halt_poll(kvm),
-            can_disable_idle_exits: x86::idle_exits::can_disable(kvm),
+            can_disable_idle_exits: arch::can_disable_idle_exits(kvm),
             has_async_pf: cpuid.has_async_pf(),
             has_huge_pages: Lazy::new(Box::new(has_huge_pages)),
             spare_cpus: Lazy::new(Box::new(spare_cpus)),

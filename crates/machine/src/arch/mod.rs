@@ -1,0 +1,13 @@
+//! The seam between a boot and its architecture. The rest of the crate uses only the names that
+//! are listed here, and nothing behind them imports from `kvm`. Another architecture would provide
+//! the same names.
+
+mod x86;
+
+pub(crate) use x86::board::{Board, BoardSnapshot, LEGACY_LINES, legacy_routes, refine};
+pub(crate) use x86::cpuid::Cpuid;
+pub(crate) use x86::halt_guard::{wake, wake_period};
+pub(crate) use x86::loader::{Kernel, module_files};
+pub(crate) use x86::platform::{Platform, can_disable_idle_exits, virtualization};
+pub use x86::state::{Registers, VcpuState};
+pub(crate) use x86::vcpu::{announce_pause, cannot_run, serve_ports, set_single_step};

@@ -1,0 +1,94 @@
+//! The state in which the boot CPU meets the kernel.
+
+use std::io;
+
+use kvm_bindings::{Msrs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_ioctls::VcpuFd;
+use tandem_os::Context;
+use tandem_spec::Error;
+use vm_memory::GuestMemoryMmap;
+
+use super::layout::{BOOT_INFO, GDT, PAGE, PAGE_TABLES, STACK_TOP, put};
+
+const MULTIBOOT_LOADED: u64 = 0x2bad_b002;
+const CR0_PROTECTED: u64 = 1 | 1 << 4;
+const CR0_PAGING: u64 = 1 << 31;
+const CR4_PAE: u64 = 1 << 5;
+const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
+
+/// Where the kernel starts, and in which mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Entry {
+    /// 32 bits with flat segments and no paging, for PVH, Multiboot and a bzImage.
+    Protected(u64),
+    /// 64 bits, with the first 4 GiB mapped one to one.
+    Long(u64),
+}
+
+/// Sets what firmware would.
+pub(super) fn set_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
+    let msr = |index, data| kvm_msr_entry { index, data, ..Default::default() };
+    // Without the first, memory is uncached by default.
+    let (memory_is_write_back, fast_strings) = (msr(0x2ff, 1 << 11 | 6), msr(0x1a0, 1));
+    let action = "set a vCPU's MSRs";
+    let msrs = Msrs::from_entries(&[memory_is_write_back, fast_strings]);
+    vcpu.set_msrs(&msrs.map_err(io::Error::other).context(action)?).context(action)?;
+    Ok(())
+}
+
+/// PVH and Multiboot find their information in rbx, and Linux its zero page in rsi. Only Multiboot
+/// looks at rax.
+pub(super) fn enter(vcpu: &VcpuFd, ram: &GuestMemoryMmap, entry: Entry) -> Result<(), Error> {
+    let (Entry::Protected(rip) | Entry::Long(rip)) = entry;
+    let long = u8::from(entry == Entry::Long(rip));
+    let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, ..Default::default() };
+    // Linux's boot protocol fixes these two selectors.
+    let code = kvm_segment { selector: 0x10, type_: 0xb, l: long, db: 1 - long, ..flat };
+    let data = kvm_segment { selector: 0x18, type_: 0x3, db: 1, ..flat };
+    let task = kvm_segment { selector: 0x20, type_: 0xb, limit: 0x67, s: 0, g: 0, ..flat };
+    let gdt = [0, 0, descriptor(code), descriptor(data), descriptor(task), 0];
+    put(ram, GDT, gdt.map(u64::to_le_bytes).as_flattened())?;
+
+    let action = "set the boot CPU's registers";
+    let mut sregs = vcpu.get_sregs().context(action)?;
+    (sregs.cs, sregs.tr) = (code, task);
+    [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [data; 5];
+    sregs.gdt = kvm_dtable { base: GDT, limit: 6 * 8 - 1, ..Default::default() };
+    // With no interrupt table, an early exception is a triple fault.
+    sregs.idt = kvm_dtable::default();
+    sregs.cr0 = CR0_PROTECTED;
+    if long == 1 {
+        put(ram, PAGE_TABLES, &identity_map())?;
+        sregs.cr0 |= CR0_PAGING;
+        (sregs.cr3, sregs.cr4, sregs.efer) = (PAGE_TABLES, CR4_PAE, EFER_LONG_MODE);
+    }
+    vcpu.set_sregs(&sregs).context(action)?;
+    let regs = kvm_regs {
+        rip,
+        rax: MULTIBOOT_LOADED,
+        rsp: STACK_TOP,
+        rbx: BOOT_INFO,
+        rsi: BOOT_INFO,
+        rflags: 2,
+        ..Default::default()
+    };
+    Ok(vcpu.set_regs(&regs).context(action)?)
+}
+
+/// For a segment whose base is zero.
+fn descriptor(segment: kvm_segment) -> u64 {
+    let limit = u64::from(segment.limit) >> (12 * segment.g);
+    let access = segment.type_ | segment.s << 4 | segment.present << 7;
+    let flags = segment.l << 1 | segment.db << 2 | segment.g << 3;
+    limit & 0xffff | u64::from(access) << 40 | (limit >> 16) << 48 | u64::from(flags) << 52
+}
+
+/// The top table, the one below it, and four tables of 2 MiB pages.
+fn identity_map() -> Vec<u8> {
+    let (writable, large) = (0b11, 1 << 7);
+    let table = |number: u64| (PAGE_TABLES + number * PAGE) | writable;
+    let top = (0..512).map(|index| if index == 0 { table(1) } else { 0 });
+    let gigabytes = (0..512).map(|index| if index < 4 { table(2 + index) } else { 0 });
+    let pages = (0..4 * 512).map(|index| index << 21 | large | writable);
+    top.chain(gigabytes).chain(pages).flat_map(u64::to_le_bytes).collect()
+}

@@ -1,0 +1,100 @@
+//! The guest's address map. docs/architecture.md shows it as a table.
+
+use std::ops::Range;
+
+use tandem_devices::pci::Windows;
+use tandem_spec::{Error, ErrorKind, Size};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+pub(super) const PAGE: u64 = 4096;
+pub(super) const MIB: u64 = 1 << 20;
+
+/// Where the BIOS data area keeps the kind of the coming reset.
+pub(super) const RESET_FLAG: u64 = 0x472;
+
+/// What the kernel is started with. It may reuse all of it.
+pub(super) const BOOT_DATA: Range<u64> = GDT..STACK_TOP;
+pub(super) const GDT: u64 = 0x1000;
+/// Linux's zero page; or PVH's or Multiboot's information, with its lists behind it.
+pub(super) const BOOT_INFO: u64 = 0x2000;
+pub(super) const CMDLINE: u64 = 0x3000;
+/// Six pages.
+pub(super) const PAGE_TABLES: u64 = 0x4000;
+pub(super) const STACK_TOP: u64 = 0x1_0000;
+
+/// Not RAM on a PC, from the extended BIOS data area up.
+pub(super) const FIRMWARE: Range<u64> = 0x9_fc00..MIB;
+/// Begins with the root pointer, where a kernel that is not told would search for it.
+pub(super) const ACPI: Range<u64> = 0xe_0000..0xf_0000;
+
+/// RAM that would lie here goes above 4 GiB.
+pub(super) const HOLE: Range<u64> = 0xc000_0000..1 << 32;
+pub(super) const IOAPIC: u32 = 0xfec0_0000;
+pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
+/// The PIT has line 0, which a PC wires to this pin of the IOAPIC.
+pub(super) const TIMER_PIN: u8 = 2;
+pub(super) const KVM_TSS: usize = 0xfffb_d000;
+
+pub(super) const KEYBOARD_PORT: u16 = 0x64;
+pub(super) const CMOS_PORT: u16 = 0x70;
+pub(super) const DEBUG_EXIT_PORT: u16 = 0xf4;
+/// The first port and the line of COM1 and COM2.
+pub(super) const SERIAL: [(u16, u32); 2] = [(0x3f8, 4), (0x2f8, 3)];
+pub(super) const SERIAL_REGISTERS: u8 = 8;
+pub(super) const PVPANIC_PORT: u16 = 0x505;
+pub(super) const SLEEP_PORT: u16 = 0x600;
+pub(super) const RESET_PORT: u16 = 0x601;
+pub(super) const QEMU_POWER_PORT: u16 = 0x604;
+pub(super) const PCI_PORTS: (u16, u16) = (0x0d00, 0xffff);
+
+/// Writes a structure to one of the places above.
+pub(super) fn put(ram: &GuestMemoryMmap, address: u64, bytes: &[u8]) -> Result<(), Error> {
+    let written = ram.write_slice(bytes, GuestAddress(address));
+    written.map_err(|error| Error::from_cause(ErrorKind::Host, error))
+}
+
+/// Where `size` bytes of RAM lie.
+pub(super) fn ram(size: u64) -> impl Iterator<Item = Range<u64>> {
+    let low = size.min(HOLE.start);
+    [0..low, HOLE.end..HOLE.end + size - low].into_iter().filter(|range| !range.is_empty())
+}
+
+/// The map for the kernel: start, size and E820 type.
+pub(super) fn memory_map(size: u64) -> Vec<(u64, u64, u32)> {
+    let (usable, reserved) = (1, 2);
+    let low = [(0..FIRMWARE.start, usable), (FIRMWARE, reserved)];
+    let rest = ram(size).map(|range| (range.start.max(FIRMWARE.end)..range.end, usable));
+    low.into_iter().chain(rest).map(|(at, kind)| (at.start, at.end - at.start, kind)).collect()
+}
+
+pub(super) fn pci_windows(ram_size: u64, address_bits: u32) -> Result<Windows, Error> {
+    let ram_end = ram(ram_size).map(|range| range.end).fold(HOLE.end, u64::max);
+    // Four levels of page tables reach 46 bits of physical memory in Linux.
+    let memory64 = ram_end.next_multiple_of(1 << 30)..1 << address_bits.min(46);
+    if memory64.is_empty() {
+        let size = Size(ram_size);
+        return Err(Error::config(format!(
+            "{size} of memory does not fit in this CPU's {address_bits} address bits"
+        )));
+    }
+    let ports = PCI_PORTS.0.into()..u64::from(PCI_PORTS.1) + 1;
+    Ok(Windows { ports, memory32: HOLE.start..IOAPIC.into(), memory64 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_ram_is_lost_around_the_pci_window() {
+        for size in [2, 3071, 3072, 3073, 3330, 4096, 8192].map(|mib| mib * MIB) {
+            let map = memory_map(size);
+            assert_eq!(map.iter().map(|entry| entry.1).sum::<u64>(), size);
+            let windows = pci_windows(size, 40).unwrap();
+            for (start, length, _) in map {
+                assert!(start + length <= HOLE.start || start >= HOLE.end);
+                assert!(start + length <= windows.memory64.start);
+            }
+        }
+    }
+}

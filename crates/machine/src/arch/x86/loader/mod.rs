@@ -1,0 +1,242 @@
+//! Puts a kernel, its initrd and its command line into fresh RAM.
+
+mod bzimage;
+mod elf;
+mod handover;
+mod multiboot;
+mod sniff;
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+
+use linux_loader::bootparam::setup_header;
+use linux_loader::loader::{BzImage, KernelLoader};
+pub(crate) use multiboot::module_files;
+use tandem_spec::{Error, ErrorKind, GuestSpec, Size};
+use vm_memory::{GuestAddress, GuestMemoryMmap};
+
+use super::entry::Entry;
+use super::layout::{self, MIB, PAGE, put};
+use crate::input::Input;
+use crate::memory;
+
+/// A panic reboots at once, and marks that reset as warm: see `board::refine`.
+const DEFAULT_CMDLINE: &[u8] = b"console=ttyS0 panic=-1 reboot=panic_warm";
+/// Linux's limit, and ours for a kernel that states none.
+const USUAL_CMDLINE_LIMIT: usize = 2047;
+
+/// A Multiboot header may be this far into the file.
+const HEAD: usize = 8192;
+
+/// A part of the file, and where it goes.
+struct Segment {
+    offset: u64,
+    size: u64,
+    address: u64,
+}
+
+/// How the file gets into RAM.
+enum Content {
+    /// linux-loader loads it at this address.
+    BzImage(u64),
+    /// linux-loader has no Multiboot loader, and its ELF loader takes neither a 32-bit file nor an
+    /// entry point that is a virtual address. So these are copied here.
+    Segments(Vec<Segment>),
+}
+
+/// How the kernel learns about the machine.
+enum Protocol {
+    /// The zero page, around this header.
+    Linux(setup_header),
+    Pvh,
+    Multiboot,
+}
+
+/// What a kernel file asks for.
+struct Image {
+    content: Content,
+    /// The kernel uses memory up to here before it reads the memory map.
+    end: u64,
+    entry: Entry,
+    protocol: Protocol,
+    is_linux: bool,
+    cmdline_limit: usize,
+    /// The initrd must end at or below this.
+    initrd_limit: u64,
+}
+
+impl Image {
+    /// The first page that a file may take.
+    fn free_from(&self) -> u64 {
+        self.end.max(MIB).next_multiple_of(PAGE)
+    }
+
+    fn has_agent(&self, spec: &GuestSpec) -> bool {
+        self.is_linux && spec.wants_agent()
+    }
+
+    /// Finds the format from the content.
+    fn read(kernel: &Input) -> Result<Self, Error> {
+        let mut head = vec![0; usize::try_from(kernel.size).map_or(HEAD, |size| size.min(HEAD))];
+        kernel.file.read_exact_at(&mut head, 0).map_err(|error| kernel.refuse(error))?;
+        let image = if bzimage::is_bzimage(&head) && !elf::is_elf(&head) {
+            bzimage::read(&head, kernel.size)
+        } else if let Some(flat) =
+            multiboot::Header::find(&head).and_then(|it| it.flat_image(kernel.size))
+        {
+            flat
+        } else if elf::is_elf(&head) {
+            elf::read(&kernel.file, kernel.size, &head)
+        } else {
+            Err(sniff::describe(&head))
+        };
+        image.map_err(|problem| kernel.refuse(problem))
+    }
+}
+
+/// The files that go into RAM beside the kernel, and what tells the kernel about them.
+struct Payload {
+    files: Vec<(Input, u64)>,
+    /// With its defaults, without a NUL.
+    cmdline: Vec<u8>,
+    /// For `layout::BOOT_INFO`.
+    info: Vec<u8>,
+}
+
+/// A kernel that has been checked, with the files that go into RAM beside it. It needs no KVM.
+pub(crate) struct Kernel {
+    file: Input,
+    image: Image,
+    payload: Payload,
+    pub(crate) is_linux: bool,
+    /// Whether its command line tells it to start the agent.
+    pub(crate) has_agent: bool,
+    pub(super) memory: u64,
+    pub(super) cpus: u8,
+}
+
+impl Kernel {
+    pub(crate) fn open(spec: &GuestSpec) -> Result<Self, Error> {
+        let path = spec.kernel.as_ref().ok_or_else(|| Error::config("a guest needs a kernel"))?;
+        let file = Input::open("kernel", path)?;
+        let image = Image::read(&file)?;
+        if image.end > layout::HOLE.start {
+            return Err(file.refuse("it asks to be loaded above 3 GiB, where there is no RAM"));
+        }
+        let payload = match image.protocol {
+            Protocol::Linux(header) => {
+                with_initrd(spec, &image, |map, initrd| handover::zero_page(header, map, initrd))
+            }
+            Protocol::Pvh => with_initrd(spec, &image, handover::start_info),
+            Protocol::Multiboot => multiboot::payload(spec, path, &image),
+        }?;
+        let cpus = u8::try_from(spec.cpu_count());
+        Ok(Self {
+            is_linux: image.is_linux,
+            has_agent: image.has_agent(spec),
+            memory: spec.memory_bytes(),
+            cpus: cpus.map_err(|error| Error::from_cause(ErrorKind::Config, error))?,
+            file,
+            image,
+            payload,
+        })
+    }
+
+    /// New RAM with everything in its place.
+    pub(crate) fn load(&self) -> Result<GuestMemoryMmap, Error> {
+        let ram = memory::allocate(layout::ram(self.memory))?;
+        self.file.check_unchanged()?;
+        match &self.image.content {
+            Content::BzImage(address) => {
+                BzImage::load(&ram, Some(GuestAddress(*address)), &mut &self.file.file, None)
+                    .map_err(|error| self.file.refuse(error))?;
+            }
+            Content::Segments(segments) => {
+                for Segment { offset, size, address } in segments {
+                    self.file.copy(*offset, *size, &ram, *address)?;
+                }
+            }
+        }
+        for (file, address) in &self.payload.files {
+            file.check_unchanged()?;
+            file.copy(0, file.size, &ram, *address)?;
+        }
+        put(&ram, layout::CMDLINE, &self.payload.cmdline)?;
+        put(&ram, layout::BOOT_INFO, &self.payload.info)?;
+        Ok(ram)
+    }
+
+    pub(super) fn entry(&self) -> Entry {
+        self.image.entry
+    }
+}
+
+fn with_initrd(
+    spec: &GuestSpec,
+    image: &Image,
+    info: impl FnOnce(&[(u64, u64, u32)], Range<u64>) -> Vec<u8>,
+) -> Result<Payload, Error> {
+    let initrd = spec.initrd.as_ref().map(|path| Input::open("initrd", path)).transpose()?;
+    // The guest's init learns from these words what to set up.
+    let mut ours = DEFAULT_CMDLINE.to_vec();
+    if image.has_agent(spec) {
+        ours.extend(b" tandem_agent=1");
+    }
+    if !spec.share.is_empty() {
+        ours.extend(format!(" tandem_shares={}", spec.share.len()).bytes());
+    }
+    let cmdline = cmdline(&ours, spec, image.cmdline_limit)?;
+    let range = place_initrd(image, initrd.as_ref(), spec.memory_bytes())?;
+    let files = Vec::from_iter(initrd.map(|initrd| (initrd, range.start)));
+    Ok(Payload { files, cmdline, info: info(&layout::memory_map(spec.memory_bytes()), range) })
+}
+
+/// Our words come first, so that the user's override them and what follows a `--` stays last.
+fn cmdline(ours: &[u8], spec: &GuestSpec, limit: usize) -> Result<Vec<u8>, Error> {
+    let words = spec.cmdline.iter().map(AsRef::as_ref).skip_while(|it: &&OsStr| it.is_empty());
+    let added = &Vec::from_iter(words.map(OsStr::as_bytes)).join(&b' ')[..];
+    if added.contains(&0) {
+        return Err(Error::config("the kernel command line holds a NUL byte"));
+    }
+    let separator: &[u8] = if added.is_empty() { b"" } else { b" " };
+    let whole = [ours, separator, added].concat();
+    if whole.len() > limit {
+        let (length, ours) = (whole.len(), whole.len() - added.len());
+        return Err(Error::config(format!(
+            "the kernel command line is too long: {length} bytes with Tandem's own {ours}, and \
+             this kernel takes {limit}"
+        )));
+    }
+    Ok(whole)
+}
+
+/// As high as it may be; empty without an initrd. Also checks that the kernel fits.
+fn place_initrd(image: &Image, initrd: Option<&Input>, memory: u64) -> Result<Range<u64>, Error> {
+    let size = initrd.map_or(0, |initrd| initrd.size);
+    let floor = image.free_from();
+    let ceiling = image.initrd_limit.min(layout::HOLE.start) / PAGE * PAGE;
+    if let Some(initrd) = initrd.filter(|_| floor + size > ceiling) {
+        let room = ceiling.saturating_sub(floor) / MIB;
+        return Err(initrd.refuse(format!("it is too large; this kernel takes at most {room} MiB")));
+    }
+    check_fit(image, floor + size, memory)?;
+    let start = if size == 0 { 0 } else { (ceiling.min(memory) - size) / PAGE * PAGE };
+    Ok(start..start + size)
+}
+
+/// For a kernel and the files after it, which end at `end`.
+fn check_fit(image: &Image, end: u64, memory: u64) -> Result<(), Error> {
+    if end <= memory {
+        return Ok(());
+    }
+    let files = end - image.free_from();
+    // Linux unpacks its initrd into at most half of the memory, and needs some for itself.
+    let enough = end.div_ceil(MIB) + if image.is_linux { 3 * files.div_ceil(MIB) + 48 } else { 0 };
+    let what = if files > 0 { "the kernel and the initrd do" } else { "the kernel does" };
+    Err(Error::config(format!(
+        "{what} not fit in {} of memory; give the guest at least {enough} MiB (--memory {enough}M)",
+        Size(memory)
+    )))
+}

@@ -1,0 +1,150 @@
+//! Multiboot 1, as `qemu -kernel` does it.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use tandem_spec::{Error, GuestSpec};
+
+use super::handover::low;
+use super::layout::{self, BOOT_INFO, CMDLINE, MIB, PAGE};
+use super::{
+    Content, Entry, Image, Payload, Protocol, Segment, USUAL_CMDLINE_LIMIT, check_fit, cmdline, elf,
+};
+use crate::input::Input;
+
+const MAGIC: u32 = 0x1bad_b002;
+const HAS_ADDRESSES: u32 = 1 << 16;
+
+/// Memory sizes, command line, modules, memory map and the loader's name.
+const INFO_FLAGS: u32 = 1 | 1 << 2 | 1 << 3 | 1 << 6 | 1 << 9;
+const INFO_WORDS: usize = 32;
+
+pub(super) struct Header {
+    offset: u64,
+    /// From the magic number on; those past the file's start are zero.
+    fields: [u32; 8],
+}
+
+impl Header {
+    pub(super) fn find(head: &[u8]) -> Option<Self> {
+        let words: Vec<_> =
+            head.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
+        let is_header = |at: &[u32]| {
+            at[0] == MAGIC && at.iter().fold(0u32, |sum, &it| sum.wrapping_add(it)) == 0
+        };
+        let index = words.windows(3).position(is_header)?;
+        let fields = std::array::from_fn(|field| words.get(index + field).copied().unwrap_or(0));
+        Some(Self { offset: 4 * index as u64, fields })
+    }
+
+    /// The image, if the header says itself where it goes; else it must be an ELF file.
+    pub(super) fn flat_image(&self, file_size: u64) -> Option<Result<Image, String>> {
+        (self.fields[1] & HAS_ADDRESSES != 0).then(|| {
+            let [.., header, address, data_end, bss_end, entry] = self.fields.map(u64::from);
+            let damaged =
+                || "it is a truncated Multiboot image, or the addresses in its header are wrong";
+            let offset =
+                header.checked_sub(address).and_then(|before| self.offset.checked_sub(before));
+            let offset = offset.ok_or_else(damaged)?;
+            let size = if data_end == 0 {
+                Some(file_size - offset)
+            } else {
+                data_end.checked_sub(address)
+            };
+            let size = size.filter(|size| {
+                offset + size <= file_size && (address..address + size).contains(&entry)
+            });
+            let size = size.ok_or_else(damaged)?;
+            let end = bss_end.max(address + size);
+            elf::check_free(&(address..end))?;
+            Ok(Image {
+                content: Content::Segments(vec![Segment { offset, size, address }]),
+                end,
+                entry: Entry::Protected(entry),
+                protocol: Protocol::Multiboot,
+                is_linux: false,
+                cmdline_limit: USUAL_CMDLINE_LIMIT,
+                initrd_limit: u64::MAX,
+            })
+        })
+    }
+}
+
+/// Each module's file and string, from QEMU's `FILE ARGUMENTS,FILE ARGUMENTS`.
+fn split_modules(list: &Path) -> Vec<(PathBuf, Vec<u8>)> {
+    let text = list.as_os_str().as_bytes();
+    if list.exists() {
+        return vec![(list.into(), text.into())];
+    }
+    let (mut strings, mut string, mut bytes) =
+        (Vec::new(), Vec::new(), text.iter().copied().peekable());
+    while let Some(byte) = bytes.next() {
+        // Two commas stand for one.
+        if byte == b',' && bytes.next_if_eq(&b',').is_none() {
+            strings.push(std::mem::take(&mut string));
+        } else {
+            string.push(byte);
+        }
+    }
+    let with_file = |string: Vec<u8>| {
+        let file = string.split(|&byte| byte == b' ').next().unwrap_or_default();
+        (std::ffi::OsStr::from_bytes(file).into(), string)
+    };
+    strings.into_iter().chain([string]).map(with_file).collect()
+}
+
+/// The files that an initrd's option names, whatever the kind of kernel.
+pub(crate) fn module_files(list: &Path) -> impl Iterator<Item = PathBuf> {
+    split_modules(list).into_iter().map(|(file, _)| file)
+}
+
+fn modules(list: &Path) -> Result<Vec<(Input, Vec<u8>)>, Error> {
+    let open = |(file, string): (PathBuf, _)| Ok((Input::open("module", &file)?, string));
+    split_modules(list).into_iter().map(open).collect()
+}
+
+/// The information is one page: the fixed part, the memory map, the modules, and the strings.
+pub(super) fn payload(spec: &GuestSpec, kernel: &Path, image: &Image) -> Result<Payload, Error> {
+    let modules = spec.initrd.as_deref().map_or(Ok(Vec::new()), modules)?;
+    let cmdline = cmdline(kernel.as_os_str().as_bytes(), spec, image.cmdline_limit)?;
+    let map = layout::memory_map(spec.memory_bytes());
+    let address = |words: usize| low(BOOT_INFO + 4 * words as u64);
+    let [map_at, modules_at, strings_at] =
+        [0, 6 * map.len(), 6 * map.len() + 4 * modules.len()].map(|it| address(INFO_WORDS + it));
+
+    let mut words = vec![0; INFO_WORDS];
+    let upper_kib = (spec.memory_bytes().min(layout::HOLE.start) - MIB) >> 10;
+    words[..7].copy_from_slice(&[
+        INFO_FLAGS,
+        low(map[0].1 >> 10),
+        low(upper_kib),
+        0,
+        low(CMDLINE),
+        low(modules.len() as u64),
+        modules_at,
+    ]);
+    (words[11], words[12], words[16]) = (modules_at - map_at, map_at, strings_at);
+    let halves = |value: u64| [low(value & 0xffff_ffff), low(value >> 32)];
+    for (start, size, kind) in map {
+        words.extend([20].into_iter().chain(halves(start)).chain(halves(size)).chain([kind]));
+    }
+    let (mut files, mut strings, mut end) = (Vec::new(), b"tandem\0".to_vec(), image.free_from());
+    for (file, string) in modules {
+        let start = end.next_multiple_of(PAGE);
+        end = start + file.size;
+        if end > layout::HOLE.start {
+            return Err(file.refuse("it does not fit below 3 GiB"));
+        }
+        words.extend([low(start), low(end), strings_at + low(strings.len() as u64), 0]);
+        strings.extend(string.into_iter().chain([0]));
+        files.push((file, start));
+    }
+    check_fit(image, end, spec.memory_bytes())?;
+    let info: Vec<u8> = words.into_iter().flat_map(u32::to_le_bytes).chain(strings).collect();
+    if info.len() as u64 > PAGE {
+        return Err(Error::config(
+            "the list of modules is too long: their names must fit in 3 KiB",
+        ));
+    }
+    Ok(Payload { files, cmdline, info })
+}

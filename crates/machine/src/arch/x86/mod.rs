@@ -1,0 +1,12 @@
+//! A PC without firmware.
+
+mod acpi;
+pub(super) mod board;
+pub(super) mod cpuid;
+mod entry;
+pub(super) mod halt_guard;
+mod layout;
+pub(super) mod loader;
+pub(super) mod platform;
+pub(super) mod state;
+pub(super) mod vcpu;

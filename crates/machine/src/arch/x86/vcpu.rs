@@ -1,0 +1,67 @@
+//! What a vCPU's thread does that is particular to x86.
+
+use kvm_bindings::{
+    KVM_EXIT_IO, KVM_EXIT_IO_IN, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, kvm_guest_debug,
+    kvm_run,
+};
+use kvm_ioctls::VcpuFd;
+use tandem_devices::bus::{Bus, Space};
+use tandem_devices::host::Result;
+use tandem_os::Context;
+use tandem_spec::{Error, ErrorKind};
+
+use super::platform::virtualization;
+use crate::virtualization::Virtualization;
+
+/// Serves the port access that `vcpu` has just left for, element by element if it is a string.
+pub(crate) fn serve_ports(vcpu: &mut VcpuFd, bus: &Bus) -> Result {
+    let run = vcpu.get_kvm_run();
+    if run.exit_reason != KVM_EXIT_IO {
+        return Ok(());
+    }
+    // SAFETY: the exit reason says that this member of the union is the one in use.
+    let io = unsafe { run.__bindgen_anon_1.io };
+    let (width, offset) = (usize::from(io.size), usize::try_from(io.data_offset).unwrap_or(0));
+    // SAFETY: KVM put `count` elements at `data_offset` of the mapping that begins with `run`,
+    // and leaves them alone until the vCPU runs again, which the borrow of `vcpu` rules out.
+    let data = unsafe {
+        let start = std::ptr::from_mut::<kvm_run>(run).cast::<u8>().add(offset);
+        std::slice::from_raw_parts_mut(start, width * io.count as usize)
+    };
+    for element in data.chunks_mut(width.max(1)) {
+        if u32::from(io.direction) == KVM_EXIT_IO_IN {
+            bus.read(Space::Ports, io.port.into(), element)?;
+        } else {
+            bus.write(Space::Ports, io.port.into(), element)?;
+        }
+    }
+    Ok(())
+}
+
+/// Says where the guest was when KVM gave up for the reason `why`, and what to do.
+pub(crate) fn cannot_run(vcpu: &VcpuFd, why: &str) -> Error {
+    let place = vcpu.get_regs().map(|regs| format!(" at rip {:#x}", regs.rip)).unwrap_or_default();
+    let advice = match virtualization() {
+        Virtualization::Software => {
+            "This host's KVM interprets the guest's kernel mode and lacks many instructions; put \
+             scripts/with-kvm before the command to run it in an emulated host"
+        }
+        Virtualization::Hardware | Virtualization::Emulated => {
+            "The guest may have jumped out of its memory, or used an unusual instruction on a \
+             device; TANDEM_EMULATE=1 scripts/with-kvm runs it on another KVM"
+        }
+    };
+    Error::new(ErrorKind::Kvm, format!("KVM stopped the guest{place}: {why}. {advice}"))
+}
+
+/// Tells the guest that it is being paused, so that Linux does not report a lock-up afterwards.
+pub(crate) fn announce_pause(vcpu: &VcpuFd) {
+    // It fails for a guest that does not use kvmclock.
+    let _ = vcpu.kvmclock_ctrl();
+}
+
+/// While this is on, KVM_RUN returns after each instruction.
+pub(crate) fn set_single_step(vcpu: &VcpuFd, is_on: bool) -> Result {
+    let control = if is_on { KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP } else { 0 };
+    vcpu.set_guest_debug(&kvm_guest_debug { control, ..Default::default() }).context("step a vCPU")
+}

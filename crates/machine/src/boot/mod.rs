@@ -1,0 +1,197 @@
+//! One boot, from the making of its VM to the end of its threads.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use kvm_ioctls::VcpuFd;
+use tandem_devices::lifecycle::Snapshot;
+use tandem_devices::mailbox::Mailbox;
+use tandem_os::{Context, EventFlag, OsError, Role, Worker};
+use tandem_spec::{Error, Outcome};
+
+use crate::arch::{self, Registers};
+use crate::devices::{AgentPorts, BootResources, DeviceHandles, DevicesSnapshot};
+use crate::event_loop::EventLoop;
+use crate::kvm::vcpu::{Answer, Command, PendingAnswer, Vcpus};
+use crate::kvm::vm::Vm;
+use crate::memory::{self, FaultClock};
+use crate::plan::BootPlan;
+use crate::stats::Stats;
+use crate::status::BootStatus;
+use crate::tuning::pin_this_thread;
+
+/// A vCPU that has not answered after this time, while a console is full, waits for its reader.
+const WAITING_FOR_READER: Duration = Duration::from_millis(500);
+
+/// A KVM VM with its RAM, vCPU threads and devices. Dropping it stops the threads and frees it all.
+pub struct Boot {
+    status: Arc<BootStatus>,
+    /// What [`Self::start`] gives to the threads.
+    unstarted: Option<(Vec<VcpuFd>, EventLoop)>,
+    vcpus: Vcpus,
+    event_thread: Option<JoinHandle<()>>,
+    faults: Option<Arc<FaultClock>>,
+    fault_reader: Option<Worker>,
+    devices: DeviceHandles,
+    vm: Arc<Vm>,
+}
+
+impl Boot {
+    /// Loads the kernel and makes the VM. No guest code runs before [`Self::start`].
+    pub fn new(plan: &BootPlan, resources: BootResources) -> Result<Self, Error> {
+        let BootPlan { kvm, platform, tuning, .. } = plan;
+        let ram = platform.load()?;
+        memory::tune(&ram, tuning)?;
+        let status = Arc::new(BootStatus::new()?);
+        let vm = Arc::new(Vm::new(kvm, ram, status.clone())?);
+        if let Some(nanoseconds) = tuning.host_halt_poll_ns {
+            vm.set_halt_poll(nanoseconds)?;
+        }
+        let (event_loop, registrar) = EventLoop::new(status.clone(), tuning.poll_events)?;
+        let devices = DeviceHandles::new(plan, &vm, registrar, resources)?;
+        // The devices have mapped their memory by now. After the next step, KVM would make each new
+        // mapping wait for milliseconds.
+        let vcpu_fds = vm.create_vcpus(platform, tuning)?;
+        Ok(Self {
+            status,
+            unstarted: Some((vcpu_fds, event_loop)),
+            vcpus: Vcpus::new()?,
+            event_thread: None,
+            faults: FaultClock::new(),
+            fault_reader: None,
+            devices,
+            vm,
+        })
+    }
+
+    /// Starts the threads. With `is_paused`, the vCPUs wait before their first instruction.
+    pub fn start(&mut self, plan: &BootPlan, is_paused: bool) -> Result<(), OsError> {
+        let Some((vcpu_fds, event_loop)) = self.unstarted.take() else { return Ok(()) };
+        self.set_consoles_unblocked(false);
+        for (index, fd) in vcpu_fds.into_iter().enumerate() {
+            let host_cpu = plan.tuning.vcpu_cpus.get(index).copied();
+            let pin = move || pin_this_thread(host_cpu.as_slice());
+            self.vcpus.spawn(fd, &self.vm, self.devices.board.bus.clone(), is_paused, pin)?;
+        }
+        let (status, host_cpus) = (self.status.clone(), plan.tuning.event_loop_cpus.clone());
+        let thread = tandem_sandbox::spawn("tandem-events", Role::Events, move || {
+            status.guard(|| pin_this_thread(&host_cpus).and_then(|()| event_loop.run()));
+        });
+        self.event_thread = Some(thread.context("start the event loop's thread")?);
+        if let Some(clock) = &self.faults {
+            self.vcpus.thread_ids().for_each(|thread| clock.watch(thread));
+            self.fault_reader = Some(clock.start()?);
+        }
+        Ok(())
+    }
+
+    /// Raised when the boot is over, because the guest ended it or a thread failed.
+    pub fn over(&self) -> Arc<EventFlag> {
+        self.status.over.clone()
+    }
+
+    /// Stops the threads and says how the boot ended: as `otherwise`, unless it was over already.
+    pub fn stop(&mut self, otherwise: Outcome) -> Outcome {
+        self.status.end(otherwise.clone());
+        self.set_consoles_unblocked(true);
+        self.vcpus.join();
+        // The thread reports its own failures as the outcome.
+        let _ = self.event_thread.take().map(JoinHandle::join);
+        self.devices.stop_following_links();
+        self.devices.agent.iter().flat_map(|it| &it.streams).for_each(|stream| stream.close());
+        arch::refine(self.status.outcome().unwrap_or(otherwise), self.vm.ram())
+    }
+
+    /// Call after [`Self::stop`] if another boot will take the links over. It detaches this VM's
+    /// irqfds, which would swallow that boot's signals for as long as the VM takes to die.
+    pub fn release_links(&self) -> Result<(), OsError> {
+        self.devices.on_links().try_for_each(|device| device.reset())
+    }
+
+    /// When this returns, no guest code runs and no instruction is half done.
+    pub fn pause(&self) {
+        let pending = self.send_to_all(|| Command::Pause);
+        self.while_consoles_unblocked(|| pending.iter().for_each(|it| _ = it.wait(None)));
+    }
+
+    /// Ends a pause. It does not wait for the vCPUs.
+    pub fn resume(&self) {
+        self.send_to_all(|| Command::Resume);
+    }
+
+    /// Each vCPU's registers. A running vCPU stops for a moment. One that waits for a console's
+    /// reader is left waiting, and has none.
+    pub fn registers(&self) -> Vec<Option<Registers>> {
+        let pending = self.send_to_all(|| Command::ReadRegisters);
+        let give_up = Instant::now() + WAITING_FOR_READER;
+        let is_blocked = || self.devices.serial_streams.iter().any(|stream| !stream.has_room());
+        let registers = |pending: &PendingAnswer| loop {
+            match pending.wait(Some(give_up.max(Instant::now() + WAITING_FOR_READER / 50))) {
+                Some(Answer::Registers(registers)) => break Some(*registers),
+                None if !is_blocked() && !self.status.is_over() => {}
+                _ => break None,
+            }
+        };
+        pending.iter().map(registers).collect()
+    }
+
+    /// Gives one vCPU a command. `None` if there is no such vCPU, or no answer by `deadline`.
+    pub fn ask(&self, vcpu: usize, command: Command, deadline: Option<Instant>) -> Option<Answer> {
+        let pending = self.vcpus.send(vcpu, command)?;
+        self.while_consoles_unblocked(|| pending.wait(deadline))
+    }
+
+    /// All the devices as one, to reset, quiesce, save or restore while the boot is paused.
+    pub fn devices(&self) -> &dyn Snapshot<State = DevicesSnapshot> {
+        &self.devices
+    }
+
+    /// The mailboxes, in the order of their slots.
+    pub fn mailboxes(&self) -> &[Arc<Mailbox>] {
+        &self.devices.mailboxes
+    }
+
+    /// `None` for a guest that has no agent. The streams close when the boot stops.
+    pub fn agent(&self) -> Option<&AgentPorts> {
+        self.devices.agent.as_ref()
+    }
+
+    /// This boot's counters, without its use of memory, which takes a scan of the page map.
+    pub fn counters(&self) -> Stats {
+        Stats::gather(&self.status.counters, &self.devices, self.faults.as_deref())
+    }
+
+    /// This boot's counters, with its use of memory.
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.counters();
+        (stats.memory.resident_bytes, stats.memory.swapped_bytes) = memory::usage(self.vm.ram());
+        stats
+    }
+
+    fn send_to_all(&self, command: impl Fn() -> Command) -> Vec<PendingAnswer<'_>> {
+        (0..).map_while(|vcpu| self.vcpus.send(vcpu, command())).collect()
+    }
+
+    /// A vCPU that waits for a console's reader could not answer a command. Send the command first,
+    /// so that the vCPU finishes only the access that it is in.
+    fn while_consoles_unblocked<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.set_consoles_unblocked(true);
+        let result = wait();
+        self.set_consoles_unblocked(false);
+        result
+    }
+
+    fn set_consoles_unblocked(&self, is_unblocked: bool) {
+        self.devices.serial_streams.iter().for_each(|stream| stream.set_unblocked(is_unblocked));
+    }
+}
+
+impl Drop for Boot {
+    fn drop(&mut self) {
+        self.stop(Outcome::Stopped);
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,157 @@
+//! vCPU commands and device snapshots, on real KVM with guests of a few instructions.
+
+use std::io::Write;
+
+use tandem_devices::mailbox::Observers;
+use tandem_devices::stream::Stream;
+use tandem_link::{Event, LocalLink, Membership, Request};
+use tandem_spec::{GuestSpec, Mode};
+
+use super::*;
+use crate::devices::MailboxEnd;
+
+/// Where the code starts, just after the Multiboot header.
+const ENTRY: u64 = 0x10_0020;
+
+struct Rig {
+    boot: Boot,
+    console: Arc<Stream>,
+    end: Membership,
+}
+
+/// A guest that stands paused before the first byte of the 32-bit `code`.
+fn paused(code: &[u8]) -> Rig {
+    let header = [0x1bad_b002u32, 1 << 16, 0xe451_4ffe, 1 << 20, 1 << 20, 0, 0, 0x10_0020];
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(&[header.map(u32::to_le_bytes).as_flattened(), code].concat()).unwrap();
+    let spec = GuestSpec {
+        kernel: Some(file.path().into()),
+        memory: Some(4 << 20),
+        share: vec![".".parse().unwrap()],
+        ..GuestSpec::default()
+    };
+    let plan = BootPlan::new(&spec, [].into_iter()).unwrap();
+    let (console, end) =
+        (Stream::new(true, None), LocalLink::default().join(Request::default()).unwrap());
+    let mailbox =
+        MailboxEnd { end: end.clone(), mode: Mode::Both, observers: Observers::default() };
+    let resources =
+        BootResources { console: console.clone(), mailboxes: vec![mailbox], ivshmem: Vec::new() };
+    let mut boot = Boot::new(&plan, resources).unwrap();
+    boot.start(&plan, true).unwrap();
+    Rig { boot, console, end }
+}
+
+fn deadline() -> Option<Instant> {
+    Some(Instant::now() + Duration::from_secs(120))
+}
+
+impl Rig {
+    fn tell(&self, command: Command) {
+        let answer = self.boot.ask(0, command, deadline());
+        assert!(matches!(answer, Some(Answer::Done)), "{answer:?}");
+    }
+
+    fn registers(&self) -> kvm_bindings::kvm_regs {
+        self.boot.registers()[0].unwrap().general
+    }
+
+    /// Lets the guest run until it has made `more` exits, and pauses it.
+    fn run_for(&self, more: u64) {
+        let exits = || self.boot.counters().mmio_exits + self.boot.counters().port_exits;
+        let (wanted, deadline) = (exits() + more, deadline());
+        self.boot.resume();
+        while exits() < wanted {
+            assert!(Some(Instant::now()) < deadline);
+            std::thread::yield_now();
+        }
+        self.boot.pause();
+    }
+}
+
+/// `again: xadd [0xd0000000], ebx; inc ecx; jmp again`. The first instruction takes two exits, a
+/// read and a write, at an address where nothing answers.
+const READ_AND_WRITE: &[u8] = b"\x0f\xc1\x1d\x00\x00\x00\xd0\x41\xeb\xf6";
+
+#[test]
+fn a_pause_leaves_no_instruction_half_done() {
+    let rig = paused(READ_AND_WRITE);
+    for _ in 0..300 {
+        rig.run_for(2);
+        let registers = rig.registers();
+        let finished = registers.rcx + u64::from(registers.rip == ENTRY + 7);
+        assert_eq!(rig.boot.counters().mmio_exits, 2 * finished, "at {:#x}", registers.rip);
+    }
+}
+
+#[test]
+fn a_step_runs_one_instruction_also_one_that_exits() {
+    let rig = paused(READ_AND_WRITE);
+    for (offset, exits) in [(7, 2), (8, 2), (0, 2), (7, 4)] {
+        rig.tell(Command::Step);
+        assert_eq!((rig.registers().rip, rig.boot.counters().mmio_exits), (ENTRY + offset, exits));
+    }
+    let mut registers = rig.boot.registers()[0].unwrap();
+    registers.general.rcx = 41;
+    rig.tell(Command::WriteRegisters(registers.into()));
+    rig.tell(Command::Step);
+    assert_eq!(rig.registers().rcx, 42);
+    rig.run_for(10);
+}
+
+#[test]
+fn a_restored_vcpu_goes_on_from_where_it_was_saved() {
+    let rig = paused(READ_AND_WRITE);
+    rig.run_for(10);
+    let (before, saved) = (rig.boot.registers(), rig.boot.ask(0, Command::Save, deadline()));
+    let Some(Answer::Saved(state)) = saved else { panic!("{saved:?}") };
+    rig.run_for(10);
+    assert_ne!(rig.boot.registers(), before);
+    rig.tell(Command::Restore(state));
+    assert_eq!(rig.boot.registers(), before);
+    rig.run_for(10);
+    assert!(rig.registers().rcx > before[0].unwrap().general.rcx);
+}
+
+#[test]
+fn a_vcpu_that_waits_for_the_consoles_reader_pauses_and_loses_nothing() {
+    // mov edx, 0x3f8; again: out dx, al; inc eax; jmp again
+    let rig = paused(b"\xba\xf8\x03\x00\x00\xee\x40\xeb\xfc");
+    rig.run_for(64 << 10);
+    assert_eq!(rig.registers().rip, ENTRY + 6);
+    rig.run_for(1);
+    let printed = rig.console.read(usize::MAX, deadline()).unwrap();
+    assert!(printed.into_iter().eq((0..=255).cycle().skip(2).take((64 << 10) + 1)));
+}
+
+#[test]
+fn all_devices_go_back_to_a_saved_state_and_to_that_of_power_on() {
+    let out = |port: u16, value: u32| {
+        [&b"\x66\xba"[..], &port.to_le_bytes(), b"\xb8", &value.to_le_bytes(), b"\xef"].concat()
+    };
+    // Moves the first BAR of the mailbox and of the share, and writes to the CMOS memory.
+    let code = [
+        out(0xcf8, 0x8000_0810),
+        out(0xcfc, 0xd000_0000),
+        out(0xcf8, 0x8000_1010),
+        out(0xcfc, 0xd100_0000),
+        out(0x70, 0x5a40),
+        // Writes the mailbox's IEN and the share's device status, and then repeats the second.
+        b"\xc7\x05\x08\x00\x00\xd0\x03\x00\x00\x00\xc6\x05\x14\x00\x00\xd1\x01\xeb\xf7".to_vec(),
+    ];
+    let rig = paused(&code.concat());
+    let devices = rig.boot.devices();
+    let at_power_on = devices.save();
+    rig.run_for(8);
+    devices.quiesce().unwrap();
+    rig.end.incoming(Event::Data(4)).raise();
+    let saved = devices.save();
+
+    devices.reset().unwrap();
+    assert_eq!(devices.save(), at_power_on);
+    devices.restore(&saved).unwrap();
+    assert_eq!(devices.save(), saved);
+    devices.resume().unwrap();
+    let registers = rig.boot.mailboxes()[0].inspect().registers;
+    assert_eq!((registers.ien, registers.istatus), (3, 1 << 4));
+}

@@ -1,0 +1,77 @@
+//! What a vCPU does at an exit.
+
+use kvm_ioctls::VcpuExit;
+use nix::libc::{EAGAIN, EINTR};
+use tandem_devices::bus::{Bus, Space};
+use tandem_devices::host::Result;
+use tandem_os::Context;
+use tandem_spec::Outcome;
+
+use crate::status::Counters;
+
+#[derive(Debug)]
+pub(super) enum Next {
+    /// KVM_RUN returned with no exit, because of a signal or of `immediate_exit`.
+    Interrupted,
+    Resume,
+    /// A port access. Only `kvm_run` tells a wide one from a string of narrow ones.
+    Ports,
+    End(Outcome),
+    /// KVM cannot go on with this guest, for this reason.
+    Stuck(String),
+}
+
+/// `exit` is what KVM_RUN returned.
+pub(super) fn handle(
+    exit: std::result::Result<VcpuExit, kvm_ioctls::Error>,
+    bus: &Bus,
+    counters: &Counters,
+) -> Result<Next> {
+    if exit.as_ref().is_err_and(|error| matches!(error.errno(), EINTR | EAGAIN)) {
+        return Ok(Next::Interrupted);
+    }
+    Ok(match exit.context("run a vCPU")? {
+        VcpuExit::MmioWrite(address, data) => {
+            counters.mmio_exits.count();
+            bus.write(Space::Memory, address, data)?;
+            Next::Resume
+        }
+        VcpuExit::MmioRead(address, data) => {
+            counters.mmio_exits.count();
+            bus.read(Space::Memory, address, data)?;
+            Next::Resume
+        }
+        VcpuExit::IoIn(..) | VcpuExit::IoOut(..) => {
+            counters.port_exits.count();
+            Next::Ports
+        }
+        VcpuExit::Intr => Next::Interrupted,
+        // KVM reports this only after a single step.
+        VcpuExit::Debug(_) => Next::Resume,
+        VcpuExit::Shutdown => Next::End(Outcome::TripleFault),
+        VcpuExit::InternalError => Next::Stuck("it could not emulate an instruction".into()),
+        VcpuExit::FailEntry(reason, _) => {
+            Next::Stuck(format!("the CPU refused entry ({reason:#x})"))
+        }
+        other => Next::Stuck(format!("unexpected exit {other:?}")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_where_nothing_is_reads_all_ones_and_counts() {
+        let (bus, counters, mut data) = (Bus::default(), Counters::default(), [0; 4]);
+        let next = handle(Ok(VcpuExit::MmioRead(u64::MAX, &mut data)), &bus, &counters).unwrap();
+        assert!(matches!(next, Next::Resume));
+        assert_eq!((data, counters.mmio_exits.get()), ([0xff; 4], 1));
+    }
+
+    #[test]
+    fn an_exit_that_nobody_asked_for_ends_the_run_by_name() {
+        let next = handle(Ok(VcpuExit::Nmi), &Bus::default(), &Counters::default()).unwrap();
+        assert!(matches!(next, Next::Stuck(why) if why.contains("Nmi")));
+    }
+}

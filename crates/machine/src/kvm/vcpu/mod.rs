@@ -1,0 +1,150 @@
+//! The vCPU threads of a boot, and the commands that they take.
+
+mod exit;
+mod thread;
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use kvm_ioctls::VcpuFd;
+use nix::unistd::{Pid, gettid};
+use parking_lot::Mutex;
+use tandem_devices::bus::Bus;
+use tandem_devices::host::Result;
+use tandem_os::{Context, OsError, Role};
+
+use super::kick;
+use super::vm::Vm;
+use crate::arch::{Registers, VcpuState};
+use thread::VcpuThread;
+
+/// What a vCPU's thread can be told. It first finishes the device access that it is in, so no
+/// command meets an instruction that is half done.
+///
+/// The sandbox lets a vCPU's thread make only the calls of the first three.
+pub enum Command {
+    /// Run no guest code until [`Resume`](Self::Resume).
+    Pause,
+    /// Go on.
+    Resume,
+    /// Answer with the registers.
+    ReadRegisters,
+    /// Set the registers.
+    WriteRegisters(Box<Registers>),
+    /// Run one instruction, and pause. A vCPU that is halted answers only after an interrupt, and
+    /// the next command calls the step off.
+    Step,
+    /// Answer with all of the vCPU's state.
+    Save,
+    /// Put a saved state back.
+    Restore(Box<VcpuState>),
+}
+
+/// What a vCPU's thread says to a [`Command`].
+#[derive(Debug)]
+pub enum Answer {
+    /// The command is carried out.
+    Done,
+    /// For [`Command::ReadRegisters`].
+    Registers(Box<Registers>),
+    /// For [`Command::Save`].
+    Saved(Box<VcpuState>),
+    /// KVM refused. The vCPU goes on as before.
+    Failed(OsError),
+}
+
+/// A command, and where its answer goes.
+type Request = (Command, Sender<Answer>);
+
+struct VcpuHandle {
+    thread: JoinHandle<()>,
+    requests: Sender<Request>,
+    /// The thread sends its ID, and holds the sender until it ends.
+    alive: Mutex<Receiver<Pid>>,
+}
+
+/// The threads, in the order of their vCPUs.
+pub(crate) struct Vcpus(Vec<VcpuHandle>);
+
+/// A command that has been sent.
+pub(crate) struct PendingAnswer<'a> {
+    thread: &'a JoinHandle<()>,
+    answer: Receiver<Answer>,
+}
+
+impl Vcpus {
+    pub(crate) fn new() -> Result<Self> {
+        kick::install_handler().map(|()| Self(Vec::new()))
+    }
+
+    /// Starts the next vCPU's thread, which calls `prepare` first.
+    pub(crate) fn spawn(
+        &mut self,
+        fd: VcpuFd,
+        vm: &Vm,
+        bus: Arc<Bus>,
+        is_paused: bool,
+        prepare: impl FnOnce() -> Result + Send + 'static,
+    ) -> Result {
+        let ((requests, received), (id, alive)) = (mpsc::channel(), mpsc::channel());
+        let (gate, status, kvm) = (vm.gate.clone(), vm.status.clone(), vm.kvm.clone());
+        let name = format!("tandem-vcpu{}", self.0.len());
+        let thread = tandem_sandbox::spawn(&name, Role::Vcpu, move || {
+            let _ = id.send(gettid());
+            status.guard(|| {
+                prepare()?;
+                let pass = gate.admit_this_thread();
+                VcpuThread { fd, kvm, bus, status: &status, pass, is_paused }.run(&received)
+            });
+        });
+        let thread = thread.context("start a vCPU's thread")?;
+        self.0.push(VcpuHandle { thread, requests, alive: Mutex::new(alive) });
+        Ok(())
+    }
+
+    /// Can be asked once.
+    pub(crate) fn thread_ids(&self) -> impl Iterator<Item = Pid> {
+        self.0.iter().filter_map(|vcpu| vcpu.alive.lock().recv().ok())
+    }
+
+    /// `None` if there is no such vCPU.
+    pub(crate) fn send(&self, vcpu: usize, command: Command) -> Option<PendingAnswer<'_>> {
+        let (VcpuHandle { thread, requests, .. }, (reply, answer)) =
+            (self.0.get(vcpu)?, mpsc::channel());
+        // A thread that has ended drops `reply`, which ends the wait for the answer.
+        let _ = requests.send((command, reply));
+        kick::kick(thread);
+        Some(PendingAnswer { thread, answer })
+    }
+
+    /// Call once the boot is over.
+    pub(crate) fn join(&mut self) {
+        // Closing its channel wakes a thread that is paused, and a kick one that is in the kernel.
+        let threads = Vec::from_iter(self.0.drain(..).map(|vcpu| (vcpu.thread, vcpu.alive)));
+        threads.iter().for_each(|(thread, _)| kick::kick(thread));
+        for (thread, alive) in threads {
+            let alive = alive.into_inner();
+            while alive.recv_timeout(kick::AGAIN_AFTER) != Err(RecvTimeoutError::Disconnected) {
+                kick::kick(&thread);
+            }
+            // The thread reports its own failures as the boot's outcome.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl PendingAnswer<'_> {
+    /// `None` if the thread has ended, or `deadline` passes.
+    pub(crate) fn wait(&self, deadline: Option<Instant>) -> Option<Answer> {
+        loop {
+            match self.answer.recv_timeout(kick::AGAIN_AFTER) {
+                Err(RecvTimeoutError::Timeout) if deadline.is_none_or(|at| Instant::now() < at) => {
+                    kick::kick(self.thread);
+                }
+                answer => return answer.ok(),
+            }
+        }
+    }
+}

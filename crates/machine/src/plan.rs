@@ -1,0 +1,78 @@
+//! What all the boots of one guest have in common.
+
+use std::sync::Arc;
+
+use kvm_ioctls::Kvm;
+use tandem_sandbox::{Access, Grant};
+use tandem_spec::{Error, GuestSpec, Mode, Tuning};
+
+use crate::arch::{self, Kernel, Platform};
+use crate::kvm;
+use crate::memory::FaultClock;
+use crate::share::OpenShare;
+use crate::tuning::{self, HostFacts, Needs};
+
+/// A guest whose options are checked and whose files are open. Making one touches no link, so a
+/// start that is refused disturbs no peer.
+///
+/// The files stay open, so each boot gets the same ones, whatever has become of their paths.
+pub struct BootPlan {
+    pub(crate) kvm: Arc<Kvm>,
+    pub(crate) platform: Platform,
+    pub(crate) shares: Vec<OpenShare>,
+    pub(crate) tuning: Tuning,
+}
+
+impl BootPlan {
+    /// `spec` must have passed its own check. `modes` are those of the guest's links, on which the tuning depends.
+    pub fn new(spec: &GuestSpec, mut modes: impl Iterator<Item = Mode>) -> Result<Self, Error> {
+        let shares = spec.share.iter().enumerate().map(OpenShare::new).collect::<Result<_, _>>()?;
+        let kernel = Kernel::open(spec)?;
+        let kvm = Arc::new(kvm::open()?);
+        let platform = Platform::new(&kvm, kernel)?;
+        let needs = Needs {
+            cpus: spec.cpu_count() as usize,
+            memory: spec.memory_bytes(),
+            has_busy_event_loop: modes.any(tandem_devices::receives_through_event_loop),
+        };
+        let tuning = tuning::decide(&spec.tuning, needs, &HostFacts::new(&kvm, &platform.cpuid))?;
+        Ok(Self { kvm, platform, shares, tuning })
+    }
+
+    /// What was asked for, and what was chosen.
+    pub fn tuning(&self) -> &Tuning {
+        &self.tuning
+    }
+
+    /// Whether each boot has an agent that runs commands.
+    pub fn has_agent(&self) -> bool {
+        self.platform.kernel.has_agent
+    }
+}
+
+/// Loads the kernel as a boot would, but needs no KVM and runs nothing.
+pub fn try_load(spec: &GuestSpec) -> Result<(), Error> {
+    Kernel::open(spec)?.load().map(drop)
+}
+
+/// Checks the shares and the headers of the kernel, as making a plan would. It needs no KVM.
+pub fn check_files(spec: &GuestSpec) -> Result<(), Error> {
+    spec.share.iter().enumerate().try_for_each(|share| OpenShare::new(share).map(drop))?;
+    Kernel::open(spec).map(drop)
+}
+
+/// The files that a guest needs in a sandbox, apart from the sockets of its links.
+pub fn grants(spec: &GuestSpec) -> Vec<Grant> {
+    let named = |path: &str, access| Grant(path.into(), access);
+    let mut grants = vec![named("/dev/kvm", Access::Control), named("/proc/self", Access::Read)];
+    let modules = spec.initrd.iter().flat_map(|list| arch::module_files(list));
+    let inputs = modules.chain(spec.kernel.clone()).filter(|path| !path.is_dir());
+    grants.extend(inputs.map(|path| Grant(path, Access::Read)));
+    grants.extend(tuning::host_files(&spec.tuning).iter().map(|path| named(path, Access::Read)));
+    grants.extend(FaultClock::grants());
+    grants.extend(spec.share.iter().map(|share| {
+        let access = if share.read_only { Access::ReadShare } else { Access::WriteShare };
+        Grant(share.folder.clone(), access)
+    }));
+    grants
+}

@@ -1,0 +1,28 @@
+//! The plain data that describes a system, and how it ended.
+//!
+//! Each setting is one field here. The command line, the system file and the library's builders
+//! all fill in that field, and the code that acts on the setting reads it from there.
+//!
+//! This crate is internal to `tandem-vmm`, which exports the part of it that is stable.
+
+mod error;
+mod guest;
+mod link;
+mod mode;
+mod outcome;
+mod share;
+mod size;
+mod system;
+mod tuning;
+pub mod values;
+
+pub use error::{Error, ErrorKind};
+pub use guest::{Expectations, GuestSpec, OnReset};
+pub use link::{IvshmemSpec, LinkKind, LinkSpec, MailboxSpec, SocketLinks};
+pub use mode::Mode;
+pub use outcome::{Outcome, status};
+pub use share::ShareSpec;
+pub use size::Size;
+pub use system::{ProcessSpec, SystemSpec};
+pub use tandem_queue::Side;
+pub use tuning::{Tuning, TuningRequest};

@@ -1,0 +1,28 @@
+//! `tandem --kernel …`: one guest, with its console or a command's output on the standard streams.
+
+use clap::Args;
+use tandem::ONLY_GUEST;
+use tandem_spec::{GuestSpec, SocketLinks, SystemSpec, TuningRequest};
+
+use crate::session::{Layout, SessionOptions};
+use crate::status::CommandResult;
+
+#[derive(Args)]
+#[group(skip)]
+#[command(mut_arg("kernel", |kernel| kernel.required(true)))]
+pub struct Options {
+    #[command(flatten)]
+    guest: GuestSpec,
+    #[command(flatten)]
+    sockets: SocketLinks,
+    #[command(flatten)]
+    session: SessionOptions,
+    #[command(flatten)]
+    tuning: TuningRequest,
+}
+
+pub fn main(Options { guest, sockets, session, tuning }: Options) -> CommandResult {
+    let guest = GuestSpec { sockets, tuning, ..guest };
+    let spec = SystemSpec { guests: vec![(ONLY_GUEST.into(), guest)], ..SystemSpec::default() };
+    session.run(Ok(spec), Layout::OneGuest, None)
+}

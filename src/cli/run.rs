@@ -1,0 +1,39 @@
+//! `tandem run`: the system that a file describes.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use clap::Args;
+use tandem::{System, SystemBuilder};
+use tandem_spec::status;
+
+use crate::session::{Layout, SessionOptions};
+use crate::status::CommandResult;
+
+#[derive(Args)]
+pub struct Options {
+    /// The system file
+    #[arg(default_value = "tandem.toml")]
+    file: PathBuf,
+    /// Check the file, and the kernels and folders that it names; run and write nothing
+    #[arg(long)]
+    check_file: bool,
+    /// Show the consoles of guests that run a command too, on standard error
+    #[arg(long, short)]
+    verbose: bool,
+    #[command(flatten)]
+    session: SessionOptions,
+}
+
+pub fn main(options: &Options) -> CommandResult {
+    let mut spec = System::from_file(&options.file).map(SystemBuilder::into_spec);
+    if options.check_file {
+        spec?;
+        writeln!(io::stdout(), "{}: ok", options.file.display())?;
+        return Ok(status::SUCCESS);
+    }
+    for (_, guest) in spec.iter_mut().flat_map(|spec| &mut spec.guests) {
+        guest.verbose |= options.verbose;
+    }
+    options.session.run(spec, Layout::System, Some(&options.file))
+}

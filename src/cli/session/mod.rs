@@ -1,0 +1,195 @@
+//! What `tandem --kernel`, `tandem pair` and `tandem run` share: each runs one system in the
+//! sandbox, on the standard streams, and reports its verdict.
+
+mod control;
+mod junit;
+mod output;
+mod prefix;
+mod report_file;
+mod result;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use control::ControlSocket;
+pub use output::Layout;
+use output::{Logs, console_tail};
+use report_file::{Inputs, ReportFile};
+use tandem::{
+    Error, ErrorKind, Outcome, ProcessSandbox, StopToken, System, SystemBuilder, Trace, Verdict,
+};
+use tandem_os::Context;
+use tandem_spec::{SystemSpec, status, values};
+
+use crate::sandbox::SandboxOptions;
+use crate::status::CommandResult;
+use crate::stdio::{self, InputEnd};
+use crate::terminal::{EscapeKey, RawMode};
+use crate::{sandbox, signals};
+
+/// What the line begins with in which `--low-latency` tells its choice.
+pub const TUNING_CHOICE: &str = "low latency: ";
+
+#[derive(Args)]
+pub struct SessionOptions {
+    /// End the run with status 124 after this time, such as 30, 500ms or 2m
+    #[arg(long, value_name = "TIME", value_parser = values::duration)]
+    timeout: Option<Duration>,
+    /// Write the outcome and the run's counters to FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    result: Option<PathBuf>,
+    /// Write a JUnit XML report with a test case for each guest and process
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Write each guest's console, and each process's output, to NAME.log in DIR
+    #[arg(long, value_name = "DIR")]
+    log_dir: Option<PathBuf>,
+    /// Write mailbox events to FILE for Perfetto; two ends may name the same file
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Take requests from `tandem ctl` at SOCKET
+    #[arg(long, value_name = "SOCKET")]
+    control: Option<PathBuf>,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
+}
+
+impl SessionOptions {
+    /// Runs `spec`, which came from `file` if there is one. An error in its place is reported as a
+    /// run that failed, so that no older report stays behind.
+    pub fn run(
+        &self,
+        spec: Result<SystemSpec, Error>,
+        layout: Layout,
+        file: Option<&Path>,
+    ) -> CommandResult {
+        let started = Instant::now();
+        let (spec, mistake) = match spec {
+            Ok(spec) => (SystemSpec { timeout: self.timeout.or(spec.timeout), ..spec }, None),
+            Err(error) => (SystemSpec::default(), Some(error)),
+        };
+        let inputs = Inputs::of(&spec, file);
+        // The logs come first, since the reports may lie in their folder.
+        let logs = Logs::create(self.log_dir.as_deref(), &spec, &inputs);
+        let create = |path: &Option<PathBuf>| {
+            path.as_ref().map(|it| ReportFile::create(it, &inputs)).transpose()
+        };
+        let (result_file, junit_file) = (create(&self.result)?, create(&self.junit)?);
+
+        let token = StopToken::new()?;
+        let ran = mistake
+            .map_or(logs, Err)
+            .and_then(|logs| self.supervise(&spec, layout, logs, &inputs, &token));
+        let (mut verdict, system) = match ran {
+            Ok((verdict, system)) => (verdict, Some(system)),
+            Err(error) => (not_started(&spec, error, &token), None),
+        };
+        if let Err(violation) = sandbox::check() {
+            verdict.overrule(Outcome::Failed(violation));
+        }
+        verdict.elapsed = started.elapsed();
+        explain(&verdict, system.as_deref(), &spec, layout);
+        if let Some(mut file) = result_file {
+            file.write(result::report(&verdict, layout)?.as_bytes())?;
+        }
+        if let Some(mut file) = junit_file {
+            file.write(junit::report(&verdict, system.as_deref(), &spec, layout)?.as_bytes())?;
+        }
+        Ok(verdict.exit_status())
+    }
+
+    fn supervise(
+        &self,
+        spec: &SystemSpec,
+        layout: Layout,
+        logs: Logs,
+        inputs: &Inputs,
+        token: &StopToken,
+    ) -> Result<(Verdict, Arc<System>), Error> {
+        let builder = SystemBuilder::from_spec(spec.clone()).stop_token(token);
+        // There must be no thread until the helper is forked and the sandbox is entered.
+        let mut prepared = builder.output(layout.router(spec, logs)).prepare_for_sandbox()?;
+        self.trace.iter().try_for_each(|path| inputs.refuse_as_output(path))?;
+        let sandbox = self
+            .control
+            .iter()
+            .fold(ProcessSandbox::default().system(&prepared), ProcessSandbox::socket);
+        self.sandbox.enter(self.trace.iter().fold(sandbox, ProcessSandbox::output))?;
+        let on_signal = token.clone();
+        signals::watch(move |signal| on_signal.stop_with(Outcome::Signalled(signal as i32)))
+            .context("watch for signals")?;
+
+        let trace = self.trace.as_ref().map(Trace::create).transpose()?;
+        trace.iter().for_each(|trace| prepared.trace(trace));
+        let control = self.control.as_deref().map(ControlSocket::bind).transpose()?;
+        let system = Arc::new(prepared.start()?);
+        for ((name, guest), (_, spec)) in system.guests().zip(&spec.guests) {
+            if spec.tuning.low_latency {
+                let about = if layout == Layout::OneGuest {
+                    String::new()
+                } else {
+                    format!("guest {name}: ")
+                };
+                stdio::say(&format!("{about}{TUNING_CHOICE}{}", guest.tuning()));
+            }
+        }
+        let _control =
+            control.map(|socket| socket.serve(system.clone(), token.clone())).transpose()?;
+        let is_interactive = layout == Layout::OneGuest && spec.guests[0].1.exec.is_none();
+        let _raw_mode = if is_interactive { connect_input(&system, token)? } else { None };
+
+        let mut verdict = system.wait();
+        match trace.map_or(Ok(()), |trace| trace.finish()) {
+            Err(error) if verdict.passed() => verdict.overrule(Outcome::Failed(error)),
+            Err(error) => stdio::say(&error.to_string()),
+            Ok(()) => {}
+        }
+        Ok((verdict, system))
+    }
+}
+
+fn not_started(spec: &SystemSpec, error: Error, token: &StopToken) -> Verdict {
+    match token.reason().filter(|_| error.kind() == ErrorKind::Stopped) {
+        Some(reason) => Verdict::not_started(spec, reason.clone(), reason.to_string()),
+        None => Verdict::not_started(spec, error.clone().into(), error.to_string()),
+    }
+}
+
+/// Types standard input at the first guest's console.
+fn connect_input(system: &System, token: &StopToken) -> Result<Option<RawMode>, Error> {
+    let Some((_, guest)) = system.guests().next() else { return Ok(None) };
+    let (console, token, raw_mode) = (guest.console(), token.clone(), RawMode::enter());
+    let escape = raw_mode.as_ref().map(|_| EscapeKey::default());
+    if escape.is_some() {
+        stdio::say("Ctrl-A x quits");
+    }
+    let typist = stdio::spawn("stdin", move || {
+        if stdio::copy_input(console, escape) == InputEnd::Quit {
+            token.stop_with(Outcome::Quit);
+        }
+    });
+    typist.context("start a thread")?;
+    Ok(raw_mode)
+}
+
+/// Says on standard error why the run failed, after the end of each hidden console that may tell more.
+fn explain(verdict: &Verdict, system: Option<&System>, spec: &SystemSpec, layout: Layout) {
+    // A command, or a guest that chose its status, has spoken for itself.
+    let is_own_status = matches!(verdict.outcome, Outcome::Exited(_) | Outcome::DebugExit(_));
+    if verdict.passed() || is_own_status && layout == Layout::OneGuest {
+        return;
+    }
+    if !is_own_status && (status::UNEXPECTED..=status::FAILED).contains(&verdict.exit_status()) {
+        for ((name, guest), (_, guest_spec)) in
+            system.iter().flat_map(|it| it.guests()).zip(&spec.guests)
+        {
+            let is_suspect = verdict.failed_member.as_ref().is_none_or(|failed| failed == name);
+            if is_suspect && layout.console_of(guest_spec, spec).is_none() {
+                stdio::write_errors(console_tail(guest, &layout.prefix(name)));
+            }
+        }
+    }
+    stdio::say(&verdict.to_string());
+}

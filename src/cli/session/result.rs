@@ -1,0 +1,68 @@
+//! The `--result` file. Fields may be added under the same version.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use tandem::{MemberVerdict, Outcome, Stats, Tuning, Verdict};
+
+use super::Layout;
+
+#[derive(Serialize)]
+struct Summary {
+    version: u32,
+    outcome: &'static str,
+    exit_status: u8,
+    message: String,
+    elapsed_ms: u128,
+}
+
+#[derive(Serialize)]
+struct GuestReport<'a> {
+    #[serde(flatten)]
+    summary: Summary,
+    #[serde(flatten)]
+    stats: &'a Stats,
+    /// Null if the guest did not start.
+    tuning: Option<&'a Tuning>,
+}
+
+#[derive(Serialize)]
+struct SystemReport<'a> {
+    #[serde(flatten)]
+    summary: Summary,
+    /// Null unless one member is to blame.
+    failed_member: Option<&'a str>,
+    guests: BTreeMap<&'a str, GuestReport<'a>>,
+    processes: BTreeMap<&'a str, Summary>,
+}
+
+pub(super) fn report<'a>(verdict: &'a Verdict, layout: Layout) -> serde_json::Result<String> {
+    let summary = |outcome: &Outcome, message| Summary {
+        version: 1,
+        outcome: outcome.name(),
+        exit_status: outcome.exit_status(),
+        message,
+        elapsed_ms: verdict.elapsed.as_millis(),
+    };
+    let of_member = |member: &MemberVerdict| summary(&member.outcome, member.outcome.to_string());
+    let guest = |member: &'a MemberVerdict, summary| GuestReport {
+        summary,
+        stats: &member.stats,
+        tuning: member.tuning.as_ref(),
+    };
+    let of_all = summary(&verdict.outcome, verdict.to_string());
+
+    let text = if let (Layout::OneGuest, [only]) = (layout, &verdict.members[..]) {
+        serde_json::to_string_pretty(&guest(only, of_all))
+    } else {
+        let (guests, processes): (Vec<_>, Vec<_>) =
+            verdict.members.iter().partition(|it| it.is_guest);
+        serde_json::to_string_pretty(&SystemReport {
+            summary: of_all,
+            failed_member: verdict.failed_member.as_deref(),
+            guests: guests.into_iter().map(|it| (&*it.name, guest(it, of_member(it)))).collect(),
+            processes: processes.into_iter().map(|it| (&*it.name, of_member(it))).collect(),
+        })
+    };
+    Ok(text? + "\n")
+}

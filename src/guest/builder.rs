@@ -1,0 +1,187 @@
+//! The description of a guest, for the library's users.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tandem_sandbox::Grant;
+use tandem_spec::{GuestSpec, OnReset};
+
+use super::ends::Links;
+use super::trace::Trace;
+use crate::ivshmem::Ivshmem;
+use crate::link::Link;
+use crate::share::Share;
+use crate::stop::StopToken;
+
+/// Describes a guest; made by [`Guest::builder`](crate::Guest::builder). Nothing is checked before
+/// [`start`](Self::start), or the start of the [`System`](crate::System) that it is given to.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(crate) spec: GuestSpec,
+    pub(crate) attachments: Attachments,
+}
+
+/// The parts of a guest's description that are live objects, which a spec cannot hold.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Attachments {
+    pub(crate) links: Links,
+    pub(crate) trace: Option<Trace>,
+    pub(crate) stop: Option<StopToken>,
+}
+
+impl Builder {
+    /// An initrd. Linux lays it over its built-in initramfs. For a Multiboot kernel this is the
+    /// list of modules, as in QEMU: `FILE ARGUMENTS,FILE ARGUMENTS`.
+    pub fn initrd(mut self, path: impl Into<PathBuf>) -> Self {
+        self.spec.initrd = Some(path.into());
+        self
+    }
+
+    /// Adds to the kernel's command line, after Tandem's own arguments and earlier calls.
+    pub fn cmdline(mut self, text: impl AsRef<OsStr>) -> Self {
+        self.spec.cmdline.push(text.as_ref().into());
+        self
+    }
+
+    /// The guest's RAM, from 2 MiB to 512 GiB; 256 MiB by default.
+    pub fn memory_bytes(mut self, size: u64) -> Self {
+        self.spec.memory = Some(size);
+        self
+    }
+
+    /// 1 to 64 vCPUs; one by default.
+    pub fn cpus(mut self, count: u32) -> Self {
+        self.spec.cpus = Some(count);
+        self
+    }
+
+    /// Adds a mailbox on `link`, in the next PCI slot. A guest has up to 16.
+    pub fn link(mut self, link: Link) -> Self {
+        self.attachments.links.mailboxes.push(link);
+        self
+    }
+
+    /// Adds an ivshmem device, in a slot after the mailboxes. It counts among the 16 links.
+    pub fn ivshmem(mut self, device: Ivshmem) -> Self {
+        self.attachments.links.ivshmem.push(device);
+        self
+    }
+
+    /// Mounts a host folder in a Linux guest. A guest has up to 8 shares.
+    pub fn share(mut self, share: Share) -> Self {
+        self.spec.share.push(share.0);
+        self
+    }
+
+    /// Whether a Linux guest gets the agent behind [`Guest::run`](crate::Guest::run); it does by default. The agent's
+    /// channel adds a virtio console and a second serial port to the machine.
+    pub fn agent(mut self, agent: bool) -> Self {
+        self.spec.agent = agent;
+        self
+    }
+
+    /// Records this guest's mailbox events. They then pass through the VMM in every mode, which
+    /// the guest can tell only by their speed.
+    pub fn trace(mut self, trace: &Trace) -> Self {
+        self.attachments.trace = Some(trace.clone());
+        self
+    }
+
+    /// Runs no guest code until every link has had a peer. [`start`](Self::start) still returns
+    /// at once.
+    pub fn wait_for_peers(mut self, wait: bool) -> Self {
+        self.spec.sockets.wait_peer = wait;
+        self
+    }
+
+    /// Ends the run with [`Outcome::TimedOut`](crate::Outcome::TimedOut) this long after
+    /// [`start`](Self::start) was called. There is none by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.spec.timeout = Some(timeout);
+        self
+    }
+
+    /// Lets `token` stop this guest.
+    pub fn stop_token(mut self, token: &StopToken) -> Self {
+        self.attachments.stop = Some(token.clone());
+        self
+    }
+
+    /// Makes the guest wait when 64 KiB of its console output are unread. By default it never
+    /// waits, and the [`Console`](crate::Console) keeps the last 1 MiB.
+    pub fn lossless_console(mut self, lossless: bool) -> Self {
+        self.spec.lossless_console = lossless;
+        self
+    }
+
+    /// Confines each thread of this guest to the system calls and the files that it needs, and
+    /// ends the run at a forbidden call. Your own threads stay free. It installs a handler for
+    /// SIGSYS, and is off by default.
+    pub fn sandbox(mut self, is_on: bool) -> Self {
+        self.spec.sandbox = is_on;
+        self
+    }
+
+    /// What a reset does; by default it ends the guest. See [`Guest::restart`](crate::Guest::restart).
+    pub fn on_reset(mut self, action: OnReset) -> Self {
+        self.spec.on_reset = Some(action);
+        self
+    }
+
+    /// The attached links, and then those at the spec's sockets.
+    pub(crate) fn all_links(&self) -> Links {
+        let (mut links, sockets) = (self.attachments.links.clone(), &self.spec.sockets);
+        let mode = self.spec.mode.unwrap_or_default();
+        links
+            .mailboxes
+            .extend(sockets.mbox_peer.iter().map(|it| Link::from_spec(it, mode, sockets.shm)));
+        links.ivshmem.extend(sockets.ivshmem.iter().map(|it| Ivshmem::from_spec(it, mode)));
+        links
+    }
+
+    /// What the guest needs in a sandbox.
+    pub(crate) fn grants(&self) -> Vec<Grant> {
+        let mut grants = tandem_machine::grants(&self.spec);
+        grants.extend(self.all_links().grants());
+        grants
+    }
+}
+
+/// How a [`System`](crate::System) judges the guest. [`start`](Self::start) refuses a guest that
+/// has one of these, since nobody would judge it.
+impl Builder {
+    /// Runs this shell command once the system's guests are ready. The guest passes if it exits
+    /// with 0. If the guest restarts meanwhile, the command runs again.
+    pub fn exec(mut self, command: impl AsRef<OsStr>) -> Self {
+        self.spec.exec = Some(command.as_ref().into());
+        self
+    }
+
+    /// How long the guest may run before it can take that command; 60 seconds by default.
+    pub fn boot_timeout(mut self, timeout: Duration) -> Self {
+        self.spec.boot_timeout = Some(timeout);
+        self
+    }
+
+    /// The guest passes only when a line of its console or of its command matches `regex`. Each
+    /// call adds one that must match.
+    pub fn expect(mut self, regex: impl Into<String>) -> Self {
+        self.spec.expectations.expect.push(regex.into());
+        self
+    }
+
+    /// The guest fails when such a line matches `regex`. Each call adds one.
+    pub fn fail_on(mut self, regex: impl Into<String>) -> Self {
+        self.spec.expectations.fail_on.push(regex.into());
+        self
+    }
+
+    /// The guest passes only if it, or its command, ends with this
+    /// [status](crate::Outcome::exit_status).
+    pub fn expect_status(mut self, status: u8) -> Self {
+        self.spec.expectations.expect_status = Some(status);
+        self
+    }
+}

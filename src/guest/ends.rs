@@ -1,0 +1,159 @@
+//! A guest's ends of its links. They outlive each boot, which only borrows them.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tandem_devices::mailbox::Observers;
+use tandem_devices::stream::Stream;
+use tandem_link::ivshmem::{self, Connection};
+use tandem_link::{End, JoinDeadline, Membership};
+use tandem_machine::{BootResources, MailboxEnd};
+use tandem_os::EventFlag;
+use tandem_sandbox::Grant;
+use tandem_spec::{Error, ErrorKind, Mode};
+
+use super::trace::Trace;
+use crate::ivshmem::Ivshmem;
+use crate::link::Link;
+
+/// Mailboxes and ivshmem devices together.
+const MAX_LINKS: usize = 16;
+
+/// The links of one guest, each kind in the order of its PCI slots.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Links {
+    pub(crate) mailboxes: Vec<Link>,
+    pub(crate) ivshmem: Vec<Ivshmem>,
+}
+
+impl Links {
+    pub(crate) fn count(&self) -> usize {
+        self.mailboxes.len() + self.ivshmem.len()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        check_link_count(self.count())?;
+        let sizes = self.mailboxes.iter().filter_map(|link| link.request.shm_size);
+        let vectors = self.ivshmem.iter().map(|device| ivshmem::check_vectors(device.vectors));
+        let mut checks = sizes.map(tandem_link::check_shm_size).chain(vectors);
+        checks.try_for_each(|check| check.map_err(|why| Error::from_cause(ErrorKind::Config, why)))
+    }
+
+    pub(super) fn modes(&self) -> impl Iterator<Item = Mode> {
+        self.mailboxes.iter().map(|it| it.mode).chain(self.ivshmem.iter().map(|it| it.mode))
+    }
+
+    /// What joining them needs in a sandbox.
+    pub(super) fn grants(&self) -> impl Iterator<Item = Grant> {
+        self.mailboxes.iter().filter_map(Link::grant).chain(self.ivshmem.iter().map(Ivshmem::grant))
+    }
+}
+
+pub(crate) fn check_link_count(count: usize) -> Result<(), Error> {
+    if count > MAX_LINKS {
+        return Err(Error::config(format!("a guest has at most {MAX_LINKS} links, not {count}")));
+    }
+    Ok(())
+}
+
+/// What ends a guest from outside, also while it joins a link.
+pub(super) struct Limits {
+    pub(super) deadline: Option<Instant>,
+    pub(super) stops: Vec<Arc<EventFlag>>,
+}
+
+impl Limits {
+    /// Runs a join of the link called `name` within these limits.
+    fn join<T>(
+        &self,
+        name: &dyn std::fmt::Display,
+        join: impl FnOnce(JoinDeadline) -> Result<T, tandem_link::Error>,
+    ) -> Result<T, Error> {
+        join(JoinDeadline::new(self.deadline, &self.stops)).map_err(|error| match error {
+            tandem_link::Error::Stopped => {
+                Error::new(ErrorKind::Stopped, "stopped before the guest started")
+            }
+            tandem_link::Error::Silent(_)
+                if self.deadline.is_some_and(|at| at <= Instant::now()) =>
+            {
+                Error::new(ErrorKind::TimedOut, format!("the timeout passed while joining {name}"))
+            }
+            error => Error::from(error).about(name),
+        })
+    }
+}
+
+struct Mailbox {
+    link: Link,
+    end: Arc<End>,
+    /// `None` in the middle of a restart.
+    membership: Option<Membership>,
+    observers: Observers,
+}
+
+/// Dropping this leaves the links.
+pub(super) struct Ends {
+    mailboxes: Vec<Mailbox>,
+    ivshmem: Vec<(Ivshmem, Connection)>,
+}
+
+impl Ends {
+    pub(super) fn join(
+        links: Links,
+        trace: Option<&Trace>,
+        limits: &Limits,
+    ) -> Result<Self, Error> {
+        let mut ends = Self { mailboxes: Vec::new(), ivshmem: Vec::new() };
+        for link in links.mailboxes {
+            let membership = limits.join(&link.place, |deadline| link.join(deadline))?;
+            let (end, side) = (Arc::clone(&membership), membership.side());
+            let observers = Observers(Vec::from_iter(trace.map(|it| it.observer(&link, side))));
+            ends.mailboxes.push(Mailbox { link, end, membership: Some(membership), observers });
+        }
+        for device in links.ivshmem {
+            let connection = limits.join(&device.place, |deadline| device.join(deadline))?;
+            ends.ivshmem.push((device, connection));
+        }
+        Ok(ends)
+    }
+
+    pub(super) fn lend(&self, console: Arc<Stream>) -> BootResources {
+        let mailbox = |Mailbox { link, end, observers, .. }: &Mailbox| MailboxEnd {
+            end: end.clone(),
+            mode: link.mode,
+            observers: observers.clone(),
+        };
+        let ivshmem = self.ivshmem.iter().map(|(device, client)| (Arc::clone(client), device.mode));
+        let mailboxes = self.mailboxes.iter().map(mailbox).collect();
+        BootResources { console, mailboxes, ivshmem: ivshmem.collect() }
+    }
+
+    /// For each link, the flag that is raised when it has had a peer.
+    pub(super) fn first_peers(&self) -> impl Iterator<Item = &EventFlag> {
+        let mailboxes = self.mailboxes.iter().map(|mailbox| mailbox.end.met());
+        mailboxes.chain(self.ivshmem.iter().map(|(_, client)| client.met()))
+    }
+
+    /// The first half of a restart. An end that has no peer stays on its link for now, or a
+    /// newcomer would find the place empty and make a new link there.
+    pub(super) fn leave(&mut self) {
+        for mailbox in self.mailboxes.iter_mut().filter(|it| it.end.peer().attached) {
+            mailbox.membership = None;
+        }
+    }
+
+    /// The second half. The old boot must be gone.
+    pub(super) fn rejoin(&mut self, limits: &Limits) -> Result<(), Error> {
+        for Mailbox { link, end, membership, .. } in &mut self.mailboxes {
+            *membership = None;
+            let rejoined = limits.join(&link.place, |deadline| link.rejoin(end, deadline))?;
+            *end = Arc::clone(membership.insert(rejoined));
+        }
+        for (device, connection) in &mut self.ivshmem {
+            if !limits.join(&device.place, |deadline| connection.restart(deadline))? {
+                *connection = limits.join(&device.place, |deadline| device.join(deadline))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,273 @@
+//! The thread that takes a guest from one boot to the next, and down at its end.
+
+use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+use tandem_devices::stream::Stream;
+use tandem_machine::{Boot, BootPlan, Stats};
+use tandem_os::{Context, EventFlag, Role, await_readable};
+use tandem_sandbox::Sandbox;
+use tandem_spec::{Error, OnReset, Outcome, Tuning};
+
+use super::agent::Agent;
+use super::builder::Builder;
+use super::ends::{Ends, Limits};
+use crate::stop::deadline_after;
+
+/// What a [`Guest`](super::Guest) and its thread share. Lock `machine` before `progress`.
+pub(super) struct Shared {
+    pub(super) console: Arc<Stream>,
+    pub(super) tuning: Tuning,
+    /// Held for the whole of a restart, so nobody finds the guest between two boots.
+    pub(super) machine: Mutex<Machine>,
+    /// Never held for long.
+    pub(super) progress: Mutex<Progress>,
+    pub(super) changed: Condvar,
+    /// Raised to ask the thread for each of these.
+    pub(super) stop: Arc<EventFlag>,
+    pub(super) restart: EventFlag,
+}
+
+pub(super) struct Machine {
+    /// `None` once the guest has ended.
+    pub(super) boot: Option<Boot>,
+    /// The counters of the boots that are over.
+    pub(super) earlier: Stats,
+}
+
+pub(super) struct Progress {
+    pub(super) phase: Phase,
+    pub(super) is_paused: bool,
+    /// The current boot's, if the guest has an agent.
+    pub(super) agent: Option<Arc<Mutex<Agent>>>,
+    /// Counts of [`Guest::restart`](super::Guest::restart) calls. One restart can serve several.
+    pub(super) restarts_asked: u64,
+    pub(super) restarts_done: u64,
+}
+
+pub(super) enum Phase {
+    WaitingForPeers,
+    Running,
+    /// No guest code runs any more, but the VM and the links are still to be freed.
+    Ending(Outcome),
+    Ended(Outcome),
+}
+
+impl Shared {
+    /// Waits until `look` finds something. `None` if `deadline` comes first.
+    pub(super) fn wait_for<T>(
+        &self,
+        deadline: Option<Instant>,
+        look: impl Fn(&Progress) -> Option<T>,
+    ) -> Option<T> {
+        let mut progress = self.progress.lock();
+        loop {
+            match (look(&progress), deadline) {
+                (Some(found), _) => return Some(found),
+                (None, None) => self.changed.wait(&mut progress),
+                (None, Some(at)) if at <= Instant::now() => return None,
+                (None, Some(at)) => _ = self.changed.wait_until(&mut progress, at),
+            }
+        }
+    }
+
+    fn announce(&self, change: impl FnOnce(&mut Progress)) {
+        change(&mut self.progress.lock());
+        self.changed.notify_all();
+    }
+}
+
+/// A guest that has joined its links and loaded its kernel, and has run no code.
+pub(crate) struct PreparedGuest {
+    pub(super) shared: Arc<Shared>,
+    plan: BootPlan,
+    ends: Ends,
+    limits: Limits,
+    on_reset: OnReset,
+    /// The one that confines the guest's threads, be it the guest's own or that of the process.
+    sandbox: Option<Arc<Sandbox>>,
+}
+
+impl PreparedGuest {
+    /// The guest ends at `deadline`, or when one of `stops` is raised. Its own timeout and stop
+    /// token count too.
+    pub(crate) fn new(
+        builder: &Builder,
+        deadline: Option<Instant>,
+        stops: &[Arc<EventFlag>],
+    ) -> Result<Self, Error> {
+        let deadline =
+            deadline.into_iter().chain(builder.spec.timeout.and_then(deadline_after)).min();
+        let prepare =
+            || Self::in_current_sandbox(builder, Limits { deadline, stops: stops.into() });
+        if builder.spec.sandbox {
+            Sandbox::new(&builder.grants())?.around(prepare)
+        } else {
+            prepare()
+        }
+    }
+
+    fn in_current_sandbox(builder: &Builder, mut limits: Limits) -> Result<Self, Error> {
+        let (spec, links) = (&builder.spec, builder.all_links());
+        links.check()?;
+        let plan = BootPlan::new(spec, links.modes())?;
+        let (stop, sandbox) = (Arc::new(EventFlag::new()?), Sandbox::current());
+        limits.stops.push(stop.clone());
+        limits.stops.extend(builder.attachments.stop.iter().map(|token| token.flag().clone()));
+
+        let ends = Ends::join(links, builder.attachments.trace.as_ref(), &limits)?;
+        let console = Stream::new(spec.lossless_console, None);
+        let boot = Boot::new(&plan, ends.lend(console.clone()))?;
+        let progress = Progress {
+            phase: if spec.sockets.wait_peer { Phase::WaitingForPeers } else { Phase::Running },
+            is_paused: false,
+            agent: agent_of(&boot),
+            restarts_asked: 0,
+            restarts_done: 0,
+        };
+        let shared = Arc::new(Shared {
+            console,
+            tuning: plan.tuning().clone(),
+            machine: Mutex::new(Machine { boot: Some(boot), earlier: Stats::default() }),
+            progress: Mutex::new(progress),
+            changed: Condvar::new(),
+            stop,
+            restart: EventFlag::new()?,
+        });
+        Ok(Self {
+            shared,
+            plan,
+            ends,
+            limits,
+            on_reset: spec.on_reset.unwrap_or_default(),
+            sandbox,
+        })
+    }
+
+    pub(crate) fn console(&self) -> &Stream {
+        &self.shared.console
+    }
+
+    pub(crate) fn has_agent(&self) -> bool {
+        self.plan.has_agent()
+    }
+
+    pub(super) fn spawn(self) -> Result<JoinHandle<()>, Error> {
+        let sandbox = self.sandbox.clone();
+        let spawn = || tandem_sandbox::spawn("tandem-guest", Role::Process, move || self.live());
+        let thread = if let Some(sandbox) = sandbox { sandbox.around(spawn) } else { spawn() };
+        Ok(thread.context("start a guest's thread")?)
+    }
+
+    /// A panic in the run or in the teardown becomes the outcome, so that nobody waits for ever.
+    fn live(mut self) {
+        let (shared, sandbox) = (self.shared.clone(), self.sandbox.clone());
+        let failed = |_| Outcome::Failed(Error::panicked());
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.run().unwrap_or_else(Outcome::from)));
+        let outcome = outcome.unwrap_or_else(failed);
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.take_down(outcome)));
+        let outcome = outcome.unwrap_or_else(failed);
+        shared.console.close();
+        // A forbidden call overrules the outcome, which it may have caused.
+        let violation = sandbox.and_then(|sandbox| sandbox.check().err()).map(Error::from);
+        shared.announce(|it| it.phase = Phase::Ended(violation.map_or(outcome, Outcome::Failed)));
+    }
+
+    /// Runs boot after boot, until one is the last.
+    fn run(&mut self) -> Result<Outcome, Error> {
+        if matches!(self.shared.progress.lock().phase, Phase::WaitingForPeers) {
+            for met in self.ends.first_peers() {
+                if let Err(outcome) = self.wait_for_any(&[met]) {
+                    return Ok(outcome);
+                }
+            }
+            self.shared.announce(|it| it.phase = Phase::Running);
+        }
+        let shared = self.shared.clone();
+        let mut machine = shared.machine.lock();
+        let mut restarts_served = 0;
+        while let Some(boot) = &mut machine.boot {
+            let is_paused = shared.progress.lock().is_paused;
+            boot.start(&self.plan, is_paused)?;
+            let over = boot.over();
+            shared.announce(|it| it.restarts_done = restarts_served);
+            drop(machine);
+            let woken = self.wait_for_any(&[&over, &shared.restart]);
+            machine = shared.machine.lock();
+
+            let Some(boot) = &mut machine.boot else { break };
+            // If the guest has ended the boot by itself, that outcome stands.
+            let outcome = boot.stop(woken.clone().err().unwrap_or(Outcome::Reset));
+            let progress = shared.progress.lock();
+            let is_asked = shared.restart.take();
+            restarts_served = progress.restarts_asked;
+            drop(progress);
+            match woken {
+                _ if outcome != Outcome::Reset => return Ok(outcome),
+                _ if !is_asked && self.on_reset == OnReset::End => return Ok(outcome),
+                Err(outcome) => return Ok(outcome),
+                Ok(()) => self.boot_again(&mut machine).map_err(|it| it.about("cannot restart"))?,
+            }
+        }
+        Ok(Outcome::Stopped)
+    }
+
+    fn boot_again(&mut self, machine: &mut Machine) -> Result<(), Error> {
+        if let Some(old) = machine.boot.take() {
+            machine.earlier = old.counters().after(&machine.earlier);
+            old.release_links()?;
+            // The peers hear of it before the slow part, which is KVM freeing the VM.
+            self.ends.leave();
+        }
+        self.ends.rejoin(&self.limits)?;
+        let boot = Boot::new(&self.plan, self.ends.lend(self.shared.console.clone()))?;
+        self.shared.announce(|it| it.agent = agent_of(&boot));
+        machine.boot = Some(boot);
+        Ok(())
+    }
+
+    /// Waits until one of `flags` is raised. The error is why the guest must end instead.
+    fn wait_for_any(&self, flags: &[&EventFlag]) -> Result<(), Outcome> {
+        let stops = || self.limits.stops.iter().map(|stop| &**stop);
+        let awaited = flags.iter().copied().chain(stops()).map(AsFd::as_fd);
+        let alarm = self.sandbox.as_deref().map(AsFd::as_fd);
+        await_readable(awaited.chain(alarm), self.limits.deadline)
+            .context("wait")
+            .map_err(Error::from)?;
+        if let Some(sandbox) = &self.sandbox {
+            sandbox.check().map_err(Error::from)?;
+        }
+        if EventFlag::raised_among(stops()) != 0 {
+            Err(Outcome::Stopped)
+        } else if self.limits.deadline.is_some_and(|at| at <= Instant::now()) {
+            Err(Outcome::TimedOut)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Frees the VM, and then leaves the links.
+    fn take_down(self, outcome: Outcome) -> Outcome {
+        let mut machine = self.shared.machine.lock();
+        let mut boot = machine.boot.take();
+        if let Some(boot) = &mut boot {
+            boot.stop(outcome.clone());
+        }
+        self.shared.console.close();
+        self.shared.announce(|it| it.phase = Phase::Ending(outcome.clone()));
+        if let Some(boot) = &boot {
+            machine.earlier = boot.stats().after(&machine.earlier);
+        }
+        drop(machine);
+        drop(boot);
+        outcome
+    }
+}
+
+fn agent_of(boot: &Boot) -> Option<Arc<Mutex<Agent>>> {
+    boot.agent().map(|ports| Arc::new(Mutex::new(Agent::new(ports.clone()))))
+}

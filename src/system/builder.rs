@@ -1,0 +1,183 @@
+//! The description of a system, for the library's users.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tandem_spec::{LinkKind, LinkSpec, Mode, ProcessSpec, SystemSpec};
+
+use super::output::{OpenOutput, OutputStream};
+use crate::guest::{Attachments, Builder, Trace};
+use crate::stop::StopToken;
+
+/// Describes a [`System`](crate::System); made by [`System::builder`](crate::System::builder) or
+/// [`System::from_file`](crate::System::from_file).
+///
+/// A name has 1 to 64 letters, digits, `_` or `-`. A guest's devices take PCI slots in the order of
+/// the links, mailboxes first, and before those that its own builder adds.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct SystemBuilder {
+    pub(super) spec: SystemSpec,
+    /// One for each guest of the spec.
+    pub(super) attachments: Vec<Attachments>,
+    pub(super) trace: Option<Trace>,
+    pub(super) stop: Option<StopToken>,
+    pub(super) output: Option<OpenOutput>,
+}
+
+impl SystemBuilder {
+    #[doc(hidden)]
+    pub fn from_spec(spec: SystemSpec) -> Self {
+        Self {
+            attachments: vec![Attachments::default(); spec.guests.len()],
+            spec,
+            ..Self::default()
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn into_spec(self) -> SystemSpec {
+        self.spec
+    }
+
+    /// Adds a guest. [`Builder::exec`] and [`Builder::expect`] say how it is judged.
+    pub fn guest(mut self, name: impl Into<String>, guest: Builder) -> Self {
+        self.spec.guests.push((name.into(), guest.spec));
+        self.attachments.push(guest.attachments);
+        self
+    }
+
+    /// Adds a link.
+    pub fn link(mut self, name: impl Into<String>, link: SystemLink) -> Self {
+        self.spec.links.push((name.into(), link.0));
+        self
+    }
+
+    /// Adds a program that is started and ended with the system.
+    pub fn process(mut self, name: impl Into<String>, process: Process) -> Self {
+        self.spec.processes.push((name.into(), process.0));
+        self
+    }
+
+    /// Fails the system with [`Outcome::TimedOut`](crate::Outcome::TimedOut) this long after its
+    /// start. There is no deadline by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.spec.timeout = Some(timeout);
+        self
+    }
+
+    /// Records the mailbox events of every guest that has no trace of its own.
+    pub fn trace(mut self, trace: &Trace) -> Self {
+        self.trace = Some(trace.clone());
+        self
+    }
+
+    /// Lets `token` stop the system.
+    pub fn stop_token(mut self, token: &StopToken) -> Self {
+        self.stop = Some(token.clone());
+        self
+    }
+
+    /// Passes output on as it comes. `open` is asked once for each stream of each member, by the
+    /// member's name, and returns where that stream goes, if anywhere.
+    ///
+    /// A member waits for a slow writer, and a writer's error fails the system. A console that goes
+    /// to a writer is no longer there for [`Guest::wait_for`](crate::Guest::wait_for).
+    pub fn output(
+        mut self,
+        open: impl Fn(&str, OutputStream) -> Option<Box<dyn Write + Send>> + Send + Sync + 'static,
+    ) -> Self {
+        self.output = Some(Arc::new(open));
+        self
+    }
+}
+
+impl fmt::Debug for SystemBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SystemBuilder").field("spec", &self.spec).finish_non_exhaustive()
+    }
+}
+
+/// A link between members of a [`System`](crate::System).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SystemLink(LinkSpec);
+
+impl SystemLink {
+    /// A mailbox between two guests, the first on side 0. With one guest, a [`Process`] takes side 1.
+    pub fn mailbox(guests: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self(LinkSpec {
+            guests: guests.into_iter().map(Into::into).collect(),
+            ..LinkSpec::default()
+        })
+    }
+
+    /// An ivshmem link, whose broker runs inside the system. The guests have the IDs from 0 in this
+    /// order, and processes that connect get the next ones.
+    pub fn ivshmem(guests: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self(LinkSpec { kind: Some(LinkKind::Ivshmem), ..Self::mailbox(guests).0 })
+    }
+
+    /// The mode of every guest's end; [`Mode::Both`] by default.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.0.mode = Some(mode);
+        self
+    }
+
+    /// The size of the shared memory: a power of two from 4 KiB to 64 GiB. By default a mailbox has
+    /// 2 MiB, and an ivshmem link 4 MiB.
+    pub fn shm_bytes(mut self, size: u64) -> Self {
+        self.0.shm = Some(size);
+        self
+    }
+
+    /// Each ivshmem peer's vectors, 1 to 64; one by default.
+    pub fn vectors(mut self, count: u16) -> Self {
+        self.0.vectors = Some(count);
+        self
+    }
+}
+
+/// An outside program in a [`System`](crate::System), such as a QEMU of another architecture.
+///
+/// It starts with no input, once the links are there. When the system ends, its process group gets
+/// SIGTERM, and SIGKILL two seconds later at most.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Process(ProcessSpec);
+
+impl Process {
+    /// The program and its arguments. In these, `{link.NAME}` stands for the socket of that link.
+    pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        let command = command.into_iter().map(Into::into).collect();
+        Self(ProcessSpec { command, ..ProcessSpec::default() })
+    }
+
+    /// Runs it in this folder.
+    pub fn current_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.0.folder = Some(folder.into());
+        self
+    }
+
+    /// As [`Builder::expect`], for the lines of its standard output and standard error.
+    pub fn expect(mut self, regex: impl Into<String>) -> Self {
+        self.0.expectations.expect.push(regex.into());
+        self
+    }
+
+    /// As [`Builder::fail_on`].
+    pub fn fail_on(mut self, regex: impl Into<String>) -> Self {
+        self.0.expectations.fail_on.push(regex.into());
+        self
+    }
+
+    /// The process passes only if it exits with this status.
+    pub fn expect_status(mut self, status: u8) -> Self {
+        self.0.expectations.expect_status = Some(status);
+        self
+    }
+}

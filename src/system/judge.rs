@@ -1,0 +1,149 @@
+//! Holds one member to what is expected of it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use regex_lite::Regex;
+use tandem_devices::stream::Stream;
+use tandem_spec::{Expectations, Outcome, status, values};
+
+use super::lines::LineSplitter;
+use super::referee::Referee;
+
+/// How much of a line a message quotes.
+const QUOTED: usize = 200;
+
+pub(super) struct Judge {
+    referee: Arc<Referee>,
+    member: usize,
+    fail_on: Vec<Regex>,
+    expect_status: Option<u8>,
+    has_command: bool,
+    has_patterns: bool,
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
+    /// The `expect` patterns that no line has matched yet.
+    unmatched: Vec<Regex>,
+    has_passed: bool,
+}
+
+impl Judge {
+    /// The patterns must have been checked.
+    pub(super) fn new(
+        referee: &Arc<Referee>,
+        member: usize,
+        expectations: &Expectations,
+        has_command: bool,
+    ) -> Arc<Self> {
+        let compile =
+            |patterns: &[String]| Vec::from_iter(patterns.iter().flat_map(|it| values::regex(it)));
+        let (unmatched, fail_on) = (compile(&expectations.expect), compile(&expectations.fail_on));
+        Arc::new(Self {
+            referee: referee.clone(),
+            member,
+            has_patterns: !unmatched.is_empty() || !fail_on.is_empty(),
+            fail_on,
+            expect_status: expectations.expect_status,
+            has_command,
+            progress: Mutex::new(Progress { unmatched, has_passed: false }),
+        })
+    }
+
+    /// Something to feed one stream of output to. `None` if no line matters.
+    pub(super) fn lines(self: &Arc<Self>) -> Option<LineSplitter> {
+        let judge = self.clone();
+        self.has_patterns.then(|| LineSplitter::new(move |line| judge.see_line(line)))
+    }
+
+    /// Sees each line of `console` before the guest goes on, so a line always counts before the
+    /// guest's end, however slow the console's reader is.
+    pub(super) fn watch_console(
+        self: &Arc<Self>,
+        console: &Stream,
+    ) -> Option<Arc<Mutex<LineSplitter>>> {
+        let lines = Arc::new(Mutex::new(self.lines()?));
+        let tap = lines.clone();
+        console.set_tap(move |bytes| tap.lock().feed(bytes));
+        Some(lines)
+    }
+
+    fn see_line(&self, line: &str) {
+        if let Some(pattern) = self.fail_on.iter().find(|pattern| pattern.is_match(line)) {
+            let quoted: String = line.chars().take(QUOTED).collect();
+            let why = format!("the line {quoted:?} matches {}, which fails it", quote(pattern));
+            return self.referee.report(self.member, Outcome::Unexpected(why));
+        }
+        let mut progress = self.progress.lock();
+        if progress.unmatched.is_empty() {
+            return;
+        }
+        progress.unmatched.retain(|pattern| !pattern.is_match(line));
+        if progress.unmatched.is_empty() && !self.has_command && self.expect_status.is_none() {
+            progress.has_passed = true;
+            self.referee.report(self.member, Outcome::Expected);
+        }
+    }
+
+    /// Takes in the end of the member, or of its command.
+    pub(super) fn see_end(&self, outcome: Outcome) {
+        let mut progress = self.progress.lock();
+        let is_clean = match &outcome {
+            Outcome::PoweredOff | Outcome::Reset => true,
+            // After its command, a guest has no business with the debug exit.
+            Outcome::DebugExit(_) => !self.has_command,
+            Outcome::Exited(ended) => self.has_command || ended.code().is_some(),
+            _ => false,
+        };
+        if progress.has_passed {
+            // How a member ends cleanly after its pass does not matter, but a crash does.
+            let is_harmless = is_clean || self.expect_status == Some(outcome.exit_status());
+            if !is_harmless {
+                self.referee.report(self.member, outcome);
+            }
+            return;
+        }
+        let outcome = self.assess(outcome, is_clean, progress.unmatched.first());
+        progress.has_passed = outcome.exit_status() == status::SUCCESS;
+        self.referee.report(self.member, outcome);
+    }
+
+    /// What the end of a member that has not passed yet amounts to.
+    fn assess(&self, outcome: Outcome, is_clean: bool, unmatched: Option<&Regex>) -> Outcome {
+        let status = outcome.exit_status();
+        let is_members_own = !matches!(outcome, Outcome::Failed(_) | Outcome::Stopped);
+        match self.expect_status {
+            Some(expected) if expected == status && is_members_own => {}
+            Some(expected) if is_clean => {
+                return Outcome::Unexpected(format!(
+                    "{outcome}: status {status}, where {expected} is expected"
+                ));
+            }
+            // A crash, or a command's own failure, says more than the missing line would.
+            _ if !is_clean || self.has_command && status != status::SUCCESS => return outcome,
+            _ => {}
+        }
+        match unmatched {
+            Some(pattern) => {
+                Outcome::Unexpected(format!("{outcome}, and no line matched {}", quote(pattern)))
+            }
+            None if self.expect_status.is_some() => Outcome::Expected,
+            None => outcome,
+        }
+    }
+
+    /// The first pattern that is still awaited, for the message at a timeout.
+    pub(super) fn awaited_line(&self) -> Option<String> {
+        self.progress
+            .lock()
+            .unmatched
+            .first()
+            .map(|pattern| format!("no line matched {}", quote(pattern)))
+    }
+}
+
+/// Unlike `{:?}`, this leaves the backslashes as the user wrote them.
+fn quote(pattern: &Regex) -> String {
+    format!("\"{}\"", pattern.as_str().replace(char::is_control, " "))
+}

@@ -1,0 +1,71 @@
+//! Cuts a stream of output into the lines that patterns are matched against.
+
+use std::time::Duration;
+
+/// The interval for [`LineSplitter::flush_if_quiet`].
+pub(super) const QUIET: Duration = Duration::from_millis(500);
+/// A longer line counts as several.
+const LONGEST_LINE: usize = 16 << 10;
+
+pub(super) struct LineSplitter {
+    unfinished: Vec<u8>,
+    /// Whether bytes have come since the last [`Self::flush_if_quiet`].
+    has_grown: bool,
+    on_line: Box<dyn Fn(&str) + Send>,
+}
+
+impl LineSplitter {
+    /// `on_line` gets each line without its ending, be that `\n`, `\r\n` or `\n\r`.
+    pub(super) fn new(on_line: impl Fn(&str) + Send + 'static) -> Self {
+        Self { unfinished: Vec::new(), has_grown: false, on_line: Box::new(on_line) }
+    }
+
+    pub(super) fn feed(&mut self, bytes: &[u8]) {
+        self.has_grown = true;
+        for &byte in bytes {
+            if byte != b'\n' {
+                self.unfinished.push(byte);
+            }
+            if byte == b'\n' || self.unfinished.len() == LONGEST_LINE {
+                self.show();
+                self.unfinished.clear();
+            }
+        }
+    }
+
+    /// At the end of the stream, the unfinished line counts as a line.
+    pub(super) fn flush(&mut self) {
+        if !self.unfinished.is_empty() {
+            self.show();
+        }
+    }
+
+    /// A prompt has no line end. Call this at intervals: it shows a line that has stopped growing.
+    /// The line is shown again when it is finished.
+    pub(super) fn flush_if_quiet(&mut self) {
+        if !std::mem::take(&mut self.has_grown) {
+            self.flush();
+        }
+    }
+
+    fn show(&self) {
+        (self.on_line)(String::from_utf8_lossy(&self.unfinished).trim_matches('\r'));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_are_whole_however_they_come_and_a_prompt_counts_once_it_is_quiet() {
+        let (sender, seen) = std::sync::mpsc::channel();
+        let mut lines = LineSplitter::new(move |line| sender.send(line.to_owned()).unwrap());
+        [&b"on"[..], b"e\r", b"\ntwo\n\r\xff\nsh> "].iter().for_each(|piece| lines.feed(piece));
+        lines.flush_if_quiet();
+        assert_eq!(Vec::from_iter(seen.try_iter()), ["one", "two", "\u{fffd}"]);
+        lines.flush_if_quiet();
+        lines.feed(&[b'x'; LONGEST_LINE]);
+        assert_eq!(Vec::from_iter(seen.try_iter().map(|line| line.len())), [4, LONGEST_LINE]);
+    }
+}

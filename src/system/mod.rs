@@ -1,0 +1,140 @@
+//! A whole run: guests, the links between them, outside processes, one deadline and one verdict.
+
+mod builder;
+mod check;
+mod file;
+mod judge;
+mod lines;
+mod output;
+mod process;
+mod referee;
+mod start;
+mod verdict;
+mod watch;
+mod wiring;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use builder::{Process, SystemBuilder, SystemLink};
+use judge::Judge;
+pub use output::OutputStream;
+use output::Outputs;
+use parking_lot::Mutex;
+use process::Helper;
+use referee::Referee;
+pub use start::PreparedSystem;
+use tandem_link::ivshmem::Broker;
+use tandem_spec::Error;
+pub use verdict::{MemberVerdict, Verdict};
+
+use crate::guest::Guest;
+
+/// The name of a guest that runs by itself. Messages leave it out.
+pub const ONLY_GUEST: &str = "";
+/// The name of the link of a pair.
+pub const PAIR_LINK: &str = "pair";
+
+/// Guests, links and outside processes that run together and get one [`Verdict`]. Dropping it ends
+/// them all.
+///
+/// ```no_run
+/// use std::time::Duration;
+/// use tandem::{Guest, OnReset, System, SystemLink};
+///
+/// let system = System::builder()
+///     .guest("host", Guest::builder("bzImage").exec("echo run > /proc/mbox_pp/control"))
+///     .guest("mcu", Guest::builder("firmware.elf").on_reset(OnReset::Restart))
+///     .link("control", SystemLink::mailbox(["host", "mcu"]))
+///     .timeout(Duration::from_secs(120))
+///     .start()?;
+/// let verdict = system.wait();
+/// assert!(verdict.passed(), "{verdict}");
+/// # Ok::<(), tandem::Error>(())
+/// ```
+///
+/// A member with a command, an expected line or an expected status is *judged*; the others *serve*.
+/// The system passes when every judged member has passed or, with none judged, when every guest
+/// has ended with status 0. The first failure ends all. A member that ends while it still has
+/// others to serve is a failure.
+pub struct System {
+    started: Instant,
+    referee: Arc<Referee>,
+    /// The guests, and then the outside processes.
+    members: Vec<Member>,
+    /// What must stay until the members have ended. Its lock is held for the whole of a wait.
+    services: Mutex<Option<Services>>,
+    verdict: std::sync::OnceLock<Verdict>,
+}
+
+#[derive(Clone)]
+struct Member {
+    /// `None` for an outside process.
+    guest: Option<Arc<Guest>>,
+    judge: Arc<Judge>,
+    outputs: Arc<Outputs>,
+}
+
+/// The brokers go first, since the helper then removes the folder of their sockets.
+struct Services {
+    _brokers: Vec<Broker>,
+    _helper: Option<Helper>,
+}
+
+impl System {
+    /// Begins to describe a system.
+    pub fn builder() -> SystemBuilder {
+        SystemBuilder::default()
+    }
+
+    /// Reads a system file, such as `tandem.toml`. The error for a mistake in it names the file,
+    /// the line and the key.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<SystemBuilder, Error> {
+        file::read(path.as_ref()).map(SystemBuilder::from_spec)
+    }
+
+    /// The guest called `name`, to restart, inspect or talk to.
+    pub fn guest(&self, name: &str) -> Option<&Guest> {
+        self.guests().find(|(it, _)| *it == name).map(|(_, guest)| guest)
+    }
+
+    /// Each guest with its name, in the order in which they were given.
+    pub fn guests(&self) -> impl Iterator<Item = (&str, &Guest)> {
+        self.members.iter().filter_map(|it| Some((it.outputs.name(), it.guest.as_deref()?)))
+    }
+
+    /// Waits until the system has passed or failed, all its members have ended, and their output is
+    /// written.
+    pub fn wait(&self) -> Verdict {
+        let mut services = self.services.lock();
+        let verdict = self.verdict.get_or_init(|| {
+            self.referee.wait();
+            self.guests().for_each(|(_, guest)| _ = guest.wait());
+            *services = None;
+            Verdict::new(&self.referee.scores(), &self.members, self.started.elapsed())
+        });
+        verdict.clone()
+    }
+
+    /// Ends every member at once, and waits for that. A system that has a verdict keeps it.
+    pub fn stop(&self) -> Verdict {
+        self.referee.stop();
+        self.wait()
+    }
+}
+
+impl Drop for System {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl fmt::Debug for System {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("System")
+            .field("guests", &Vec::from_iter(self.guests()))
+            .finish_non_exhaustive()
+    }
+}

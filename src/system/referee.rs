@@ -1,0 +1,266 @@
+//! Decides the whole system from what its members report, and ends it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tandem_os::{Context, EventFlag};
+use tandem_spec::{Error, Outcome, status};
+
+use crate::stop::StopToken;
+
+/// How long a run that was cut short still waits for the readers of its output.
+const OUTPUT_GRACE: Duration = Duration::from_millis(500);
+
+/// What the rules need to know of a member.
+#[derive(Clone)]
+pub(super) struct Seat {
+    pub(super) is_guest: bool,
+    pub(super) is_judged: bool,
+}
+
+/// How the system ended.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Decision {
+    pub(super) outcome: Outcome,
+    /// The member that failed. `None` for a pass, and for what ended all alike, such as the deadline.
+    pub(super) culprit: Option<usize>,
+}
+
+/// The rules, apart from threads and time.
+#[derive(Clone)]
+pub(super) struct Scores {
+    seats: Vec<Seat>,
+    /// By member: how it has passed or failed, if it has.
+    pub(super) outcomes: Vec<Option<Outcome>>,
+    pub(super) decision: Option<Decision>,
+}
+
+impl Scores {
+    /// Whether the system cannot pass before this member has.
+    pub(super) fn awaits(&self, member: usize) -> bool {
+        let Seat { is_guest, is_judged } = self.seats[member];
+        let none_is_judged = !self.seats.iter().any(|seat| seat.is_judged);
+        (is_judged || is_guest && none_is_judged) && self.outcomes[member].is_none()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.decision.as_ref().is_some_and(|it| it.outcome.exit_status() != status::SUCCESS)
+    }
+
+    fn report(&mut self, member: usize, mut outcome: Outcome) {
+        let is_success = outcome.exit_status() == status::SUCCESS;
+        // A failure overturns a pass, because it happened before the member was stopped.
+        let is_late = self.decision.is_some()
+            && (is_success || matches!(outcome, Outcome::Stopped | Outcome::TimedOut));
+        if self.has_failed() || is_late {
+            return;
+        }
+        if is_success && !self.seats[member].is_judged && self.seats.iter().any(|it| it.is_judged) {
+            outcome = Outcome::EndedEarly(outcome.into());
+        }
+        self.outcomes[member] = Some(outcome.clone());
+        if outcome.exit_status() != status::SUCCESS {
+            self.decision = Some(Decision { outcome, culprit: Some(member) });
+        } else if !(0..self.seats.len()).any(|member| self.awaits(member)) {
+            self.decision = Some(Decision { outcome, culprit: None });
+        }
+    }
+
+    /// A pass is overturned too: a run whose output was cut short is no success.
+    fn interrupt(&mut self, outcome: Outcome) {
+        if !self.has_failed() {
+            self.decision = Some(Decision { outcome, culprit: None });
+        }
+    }
+}
+
+struct State {
+    scores: Scores,
+    /// The threads that judge members or pass their output on, and have not returned.
+    busy_threads: usize,
+    /// When the run was cut short from outside.
+    interrupted_at: Option<Instant>,
+}
+
+pub(super) struct Referee {
+    state: Mutex<State>,
+    /// Raised at each change of the state.
+    changed: EventFlag,
+    deadline: Option<Instant>,
+    token: StopToken,
+    /// The first is raised at the decision. The second is the token's.
+    stop_flags: [Arc<EventFlag>; 2],
+    end_processes: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Referee {
+    pub(super) fn new(
+        seats: Vec<Seat>,
+        deadline: Option<Instant>,
+        token: StopToken,
+        end_processes: impl Fn() + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
+        let scores = Scores { outcomes: vec![None; seats.len()], seats, decision: None };
+        Ok(Self {
+            state: Mutex::new(State { scores, busy_threads: 0, interrupted_at: None }),
+            changed: EventFlag::new()?,
+            deadline,
+            stop_flags: [Arc::new(EventFlag::new()?), token.flag().clone()],
+            token,
+            end_processes: Box::new(end_processes),
+        })
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// Each member must end when one of these is raised.
+    pub(super) fn stop_flags(&self) -> &[Arc<EventFlag>] {
+        &self.stop_flags
+    }
+
+    /// Takes in how a member has passed or failed.
+    pub(super) fn report(&self, member: usize, outcome: Outcome) {
+        // The deadline and the token end all members, so the first to say so is not to blame.
+        let of_all = match outcome {
+            Outcome::TimedOut if self.is_past_deadline() => Some(Outcome::TimedOut),
+            Outcome::Stopped => self.token.reason(),
+            _ => None,
+        };
+        match of_all {
+            Some(reason) => self.end_unless_decided(reason),
+            None => self.update(|state| state.scores.report(member, outcome)),
+        }
+    }
+
+    /// Ends the run for a reason that is about no member.
+    pub(super) fn interrupt(&self, reason: Outcome) {
+        self.update(|state| {
+            state.scores.interrupt(reason);
+            state.interrupted_at.get_or_insert_with(Instant::now);
+        });
+    }
+
+    /// Ends the run for its owner. Output that is stuck is given up soon after.
+    pub(super) fn stop(&self) {
+        self.end_unless_decided(Outcome::Stopped);
+        self.update(|state| _ = state.interrupted_at.get_or_insert_with(Instant::now));
+    }
+
+    /// Ends a run that has no decision yet, if its token was used or its deadline has passed.
+    pub(super) fn enforce_limits(&self) {
+        if let Some(reason) =
+            self.token.reason().or(self.is_past_deadline().then_some(Outcome::TimedOut))
+        {
+            self.end_unless_decided(reason);
+        }
+    }
+
+    fn is_past_deadline(&self) -> bool {
+        self.deadline.is_some_and(|at| at <= Instant::now())
+    }
+
+    fn end_unless_decided(&self, reason: Outcome) {
+        self.update(|state| {
+            if state.scores.decision.is_none() {
+                state.scores.interrupt(reason);
+            }
+        });
+    }
+
+    /// Starts a thread that [`Self::wait`] waits for. Nobody joins it, since output can block for ever.
+    pub(super) fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<(), Error> {
+        let (referee, mut state) = (self.clone(), self.state.lock());
+        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+            if catch_unwind(AssertUnwindSafe(work)).is_err() {
+                referee.interrupt(Outcome::Failed(Error::panicked()));
+            }
+            referee.update(|state| state.busy_threads -= 1);
+        });
+        thread.context("start a thread")?;
+        state.busy_threads += 1;
+        Ok(())
+    }
+
+    /// Waits for the decision and for the threads. A thread can be stuck on its output, so after the
+    /// deadline or an interruption it gets only a moment more. Call it from one thread at a time.
+    pub(super) fn wait(&self) {
+        loop {
+            self.changed.take();
+            let mut state = self.state.lock();
+            if state.scores.decision.is_some() && state.busy_threads == 0 {
+                return;
+            }
+            let reason = self.token.reason();
+            if reason.is_some() {
+                state.interrupted_at.get_or_insert_with(Instant::now);
+            }
+            let cut_short = state.interrupted_at.into_iter().chain(self.deadline).min();
+            drop(state);
+            let give_up = cut_short.and_then(|at| at.checked_add(OUTPUT_GRACE));
+            if give_up.is_some_and(|at| at <= Instant::now()) {
+                let fallback =
+                    if self.is_past_deadline() { Outcome::TimedOut } else { Outcome::Stopped };
+                return self.interrupt(reason.unwrap_or(fallback));
+            }
+            let token = reason.is_none().then(|| &**self.token.flag());
+            EventFlag::wait_for_any([&self.changed].into_iter().chain(token), give_up);
+        }
+    }
+
+    /// The scores as they are now.
+    pub(super) fn scores(&self) -> Scores {
+        self.state.lock().scores.clone()
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock();
+        let was_open = state.scores.decision.is_none();
+        change(&mut state);
+        if was_open && state.scores.decision.is_some() {
+            // Processes go first. One that saw its guest leave might fail for that reason alone.
+            (self.end_processes)();
+            self.stop_flags[0].raise();
+        }
+        self.changed.raise();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `seats` has a letter for each member: `g` for a guest, `p` for a process, in capitals if judged.
+    fn decide(seats: &str, reports: &[(usize, Outcome)]) -> Option<(u8, Option<usize>)> {
+        let seat =
+            |it: char| Seat { is_guest: matches!(it, 'g' | 'G'), is_judged: it.is_uppercase() };
+        let outcomes = vec![None; seats.len()];
+        let mut scores =
+            Scores { seats: seats.chars().map(seat).collect(), outcomes, decision: None };
+        reports.iter().for_each(|(member, outcome)| scores.report(*member, outcome.clone()));
+        scores.decision.map(|it| (it.outcome.exit_status(), it.culprit))
+    }
+
+    #[test]
+    fn the_rules_of_a_verdict() {
+        use Outcome::{Expected, Panicked, PoweredOff, Reset, Stopped};
+        assert_eq!(decide("GPg", &[(0, Expected)]), None);
+        assert_eq!(decide("GPg", &[(0, Expected), (1, Expected), (2, Stopped)]), Some((0, None)));
+        assert_eq!(
+            decide("GPg", &[(0, Expected), (2, Reset), (1, Expected)]),
+            Some((123, Some(2)))
+        );
+        assert_eq!(decide("Gg", &[(0, Expected), (1, PoweredOff)]), Some((0, None)));
+        assert_eq!(decide("Gg", &[(0, Expected), (1, Panicked)]), Some((123, Some(1))));
+        assert_eq!(decide("Gg", &[(1, Stopped), (0, Panicked)]), Some((143, Some(1))));
+        assert_eq!(decide("ggp", &[(0, Reset)]), None);
+        assert_eq!(decide("ggp", &[(0, Reset), (1, PoweredOff)]), Some((0, None)));
+    }
+}

@@ -1,0 +1,199 @@
+//! From a description to a running system.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tandem_link::ivshmem::Broker;
+use tandem_os::EventFlag;
+use tandem_sandbox::Grant;
+use tandem_spec::Error;
+
+use super::builder::SystemBuilder;
+use super::check::{Part, check};
+use super::judge::Judge;
+use super::output::{OutputStream, Outputs};
+use super::process::{Helper, HelperKind, Pipes};
+use super::referee::{Referee, Seat};
+use super::verdict::Verdict;
+use super::watch::{self, GuestWatch, StartingLine};
+use super::wiring::Wiring;
+use super::{Member, Services, System};
+use crate::guest::{Builder, Guest, Links, NO_AGENT, PreparedGuest, Trace};
+use crate::stop::{StopToken, deadline_after};
+
+/// A system that is checked, and whose helper for outside processes is there. What is left of its
+/// start can be done in a sandbox.
+pub struct PreparedSystem {
+    builder: SystemBuilder,
+    helper: Option<(Helper, Vec<Pipes>)>,
+}
+
+impl SystemBuilder {
+    /// Makes the links, loads every kernel, and then starts all members. If one guest cannot start,
+    /// none runs.
+    pub fn start(&self) -> Result<System, Error> {
+        self.clone().prepare(HelperKind::Thread)?.start()
+    }
+
+    /// Starts the system and waits for its verdict.
+    pub fn run(&self) -> Result<Verdict, Error> {
+        Ok(self.start()?.wait())
+    }
+
+    /// For a process that will confine itself before the start. Call it while the process has one
+    /// thread: if the system has outside processes, it forks a helper that stays free to run them.
+    #[doc(hidden)]
+    pub fn prepare_for_sandbox(self) -> Result<PreparedSystem, Error> {
+        self.prepare(HelperKind::Forked)
+    }
+
+    fn prepare(self, kind: HelperKind) -> Result<PreparedSystem, Error> {
+        check(&self.spec)?;
+        let processes = &self.spec.processes;
+        let helper =
+            if processes.is_empty() { None } else { Some(Helper::start(processes, kind)?) };
+        Ok(PreparedSystem { builder: self, helper })
+    }
+
+    /// Starts the guests and hands them over, each to end by itself. The links must be mailboxes.
+    pub(crate) fn start_unjudged<const N: usize>(self) -> Result<[Guest; N], Error> {
+        for (name, guest) in &self.spec.guests {
+            if guest.is_judged() || !guest.expectations.fail_on.is_empty() {
+                let why = "only a System runs a guest's `exec` and checks what is expected of it";
+                return Err(Part::Guest.blame(name, Error::config(why)));
+            }
+        }
+        let (_, guests) = self.prepare(HelperKind::Thread)?.prepare_guests(None, &[])?;
+        let guests =
+            guests.into_iter().map(PreparedGuest::launch).collect::<Result<Vec<_>, _>>()?;
+        Ok(guests.try_into().expect("the caller has added that many guests"))
+    }
+}
+
+impl PreparedSystem {
+    /// As [`SystemBuilder::trace`]. A trace has a thread, so it cannot be made before the fork.
+    pub fn trace(&mut self, trace: &Trace) {
+        self.builder.trace = Some(trace.clone());
+    }
+
+    pub(crate) fn grants(&self) -> impl Iterator<Item = Grant> {
+        let guests = 0..self.builder.spec.guests.len();
+        let mut grants =
+            Vec::from_iter(guests.flat_map(|it| self.guest(it, Links::default()).grants()));
+        grants.extend(self.wiring().grants());
+        grants.into_iter()
+    }
+
+    fn wiring(&self) -> Wiring<'_> {
+        Wiring::new(&self.builder.spec, self.helper.as_ref().map(|(helper, _)| helper.folder()))
+    }
+
+    /// The `index`th guest, with the system's `links` before its own.
+    fn guest(&self, index: usize, mut links: Links) -> Builder {
+        let mut attachments = self.builder.attachments[index].clone();
+        links.mailboxes.append(&mut attachments.links.mailboxes);
+        links.ivshmem.append(&mut attachments.links.ivshmem);
+        attachments.links = links;
+        attachments.trace = attachments.trace.or(self.builder.trace.clone());
+        Builder { spec: self.builder.spec.guests[index].1.clone(), attachments }
+    }
+
+    fn prepare_guests(
+        &self,
+        deadline: Option<Instant>,
+        stops: &[Arc<EventFlag>],
+    ) -> Result<(Vec<Broker>, Vec<PreparedGuest>), Error> {
+        let (brokers, ends) = self.wiring().connect()?;
+        let prepare = |(index, links): (usize, Links)| {
+            let (name, spec) = &self.builder.spec.guests[index];
+            let blame = |error| Part::Guest.blame(name, error);
+            let guest =
+                PreparedGuest::new(&self.guest(index, links), deadline, stops).map_err(blame)?;
+            if spec.exec.is_some() && !guest.has_agent() {
+                return Err(blame(Error::config(NO_AGENT)));
+            }
+            Ok(guest)
+        };
+        Ok((brokers, ends.into_iter().enumerate().map(prepare).collect::<Result<_, _>>()?))
+    }
+
+    /// As [`SystemBuilder::start`].
+    pub fn start(mut self) -> Result<System, Error> {
+        let (started, open) = (Instant::now(), self.builder.output.clone());
+        let mut consoles = Vec::new();
+        for (name, guest) in &mut self.builder.spec.guests {
+            consoles.push(open.as_ref().and_then(|open| open(name, OutputStream::Console)));
+            guest.lossless_console |= matches!(consoles.last(), Some(Some(_)));
+        }
+        let referee = Arc::new(self.referee()?);
+        let (brokers, guests) = self.prepare_guests(referee.deadline(), referee.stop_flags())?;
+
+        let (spec, (helper, pipes)) = (self.builder.spec, self.helper.unzip());
+        let orders = helper.as_ref().map(Helper::orders);
+        let services = Mutex::new(Some(Services { _brokers: brokers, _helper: helper }));
+        // From here on, an error drops the system, which ends the members that have started.
+        let mut system =
+            System { started, referee, members: Vec::new(), services, verdict: Default::default() };
+        let line = StartingLine::new();
+        let runners = spec.guests.iter().map(|(_, it)| it.exec.as_ref().map(|_| line.enter()));
+        let others = Vec::from_iter(consoles.into_iter().zip(runners));
+        for (((name, spec), guest), (console, runner)) in
+            spec.guests.into_iter().zip(guests).zip(others)
+        {
+            let has_command = spec.exec.is_some();
+            let judge =
+                Judge::new(&system.referee, system.members.len(), &spec.expectations, has_command);
+            let console_lines = judge.watch_console(guest.console());
+            let guest = Arc::new(guest.launch()?);
+            let outputs = Arc::new(Outputs::new(name, open.clone()));
+            system.members.push(Member {
+                guest: Some(guest.clone()),
+                judge: judge.clone(),
+                outputs: outputs.clone(),
+            });
+            if let Some(writer) = console {
+                watch::pass_console(&system.referee, guest.console(), writer)?;
+            }
+            let watch = GuestWatch { guest, spec, judge, console_lines, outputs };
+            system.referee.spawn("tandem-judge", move || watch.run(runner))?;
+        }
+        for ((name, spec), pipes) in spec.processes.into_iter().zip(pipes.unwrap_or_default()) {
+            let judge =
+                Judge::new(&system.referee, system.members.len(), &spec.expectations, false);
+            let outputs = Arc::new(Outputs::new(name, open.clone()));
+            system.members.push(Member {
+                guest: None,
+                judge: judge.clone(),
+                outputs: outputs.clone(),
+            });
+            let referee = system.referee.clone();
+            system
+                .referee
+                .spawn("tandem-process", move || pipes.follow(&spec, &judge, &outputs, &referee))?;
+        }
+        if let Some(orders) = orders {
+            orders.start();
+        }
+        Ok(system)
+    }
+
+    fn referee(&self) -> Result<Referee, Error> {
+        let spec = &self.builder.spec;
+        let guests =
+            spec.guests.iter().map(|(_, it)| Seat { is_guest: true, is_judged: it.is_judged() });
+        let processes = spec
+            .processes
+            .iter()
+            .map(|(_, it)| Seat { is_guest: false, is_judged: it.expectations.can_pass() });
+        let token = self.builder.stop.clone().map_or_else(StopToken::new, Ok)?;
+        let orders = self.helper.as_ref().map(|(helper, _)| helper.orders());
+        let end_processes = move || orders.iter().for_each(|orders| orders.end());
+        Referee::new(
+            guests.chain(processes).collect(),
+            spec.timeout.and_then(deadline_after),
+            token,
+            end_processes,
+        )
+    }
+}

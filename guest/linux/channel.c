@@ -45,21 +45,68 @@ static void receive_data(struct tandem_channel *ch)
 		mbox_chan_received_data(&mbox->chans[ch->index], &word);
 }
 
-/* Ends the message in flight, if any: an unexpected TX_DONE means nothing. */
-void tandem_channel_finish_send(struct tandem_channel *ch, int result)
+/* Completes the message that was sent. If there is none, the TX_DONE is stale and is ignored. */
+void tandem_channel_tx_done(struct tandem_channel *ch)
 {
 	guard(spinlock_irqsave)(&ch->lock);
-	if (ch->user && !result)
+	if (ch->user)
 		tandem_user_tx_done(ch);
-	else if (ch->bound && atomic_xchg(&ch->in_flight, 0))
-		mbox_chan_txdone(&ch->mbox->chans[ch->index], result);
+	else if (ch->bound &&
+		 atomic_cmpxchg(&ch->tx_state, TANDEM_TX_SENT, TANDEM_TX_IDLE) == TANDEM_TX_SENT)
+		mbox_chan_txdone(&ch->mbox->chans[ch->index], 0);
+}
+
+/*
+ * Tells the client of its failed messages. Each report makes the framework pass the next queued
+ * message to send_data(), which may fail it too. The loop covers the active message and one full
+ * queue and no more, because a client may answer every failure by sending again.
+ *
+ * Call with ch->lock held.
+ */
+void tandem_channel_report_failures(struct tandem_channel *ch)
+{
+	int error = READ_ONCE(ch->mbox->is_removed) ? -ENODEV : -ECONNRESET;
+	int i;
+
+	for (i = 0; ch->bound && i < 1 + MBOX_TX_QUEUE_LEN; i++) {
+		if (atomic_cmpxchg(&ch->tx_state, TANDEM_TX_FAILED, TANDEM_TX_IDLE) != TANDEM_TX_FAILED)
+			break;
+		mbox_chan_txdone(&ch->mbox->chans[ch->index], error);
+	}
+}
+
+/*
+ * Fails a kernel client's active message and those that are queued behind it now. The framework
+ * has no call to empty its queue, so send_data() is told how many messages to fail. What the
+ * client sends from its callbacks meanwhile queues up behind those, and goes to the next peer.
+ */
+static void fail_messages(struct tandem_channel *ch)
+{
+	struct mbox_chan *chan = &ch->mbox->chans[ch->index];
+
+	guard(spinlock_irqsave)(&ch->lock);
+	if (!ch->bound || ch->user)
+		return;
+	scoped_guard(spinlock, &chan->lock) {
+		ch->to_fail = chan->msg_count;
+		atomic_cmpxchg(&ch->tx_state, TANDEM_TX_SENT, TANDEM_TX_FAILED);
+	}
+	tandem_channel_report_failures(ch);
+}
+
+static void report_peer_lost(struct tandem_mbox *mbox)
+{
+	int i;
+
+	for (i = 0; i < mbox->controller.num_chans; i++)
+		fail_messages(&mbox->channels[i]);
+	atomic_notifier_call_chain(&mbox->notifiers, TANDEM_MBOX_PEER_LOST, NULL);
 }
 
 static void check_link(struct tandem_mbox *mbox)
 {
 	u32 old = mbox->link, new = readl(mbox->regs + TANDEM_LINK);
 	u16 arrivals = TANDEM_LINK_COUNT(new) - TANDEM_LINK_COUNT(old);
-	int i;
 
 	if (new == old)
 		return;
@@ -67,9 +114,7 @@ static void check_link(struct tandem_mbox *mbox)
 	/* Changes merge, so count. What was sent to nobody waits for a newcomer. */
 	if (TANDEM_LINK_ATTACHED(old) + arrivals > TANDEM_LINK_ATTACHED(new)) {
 		dev_info(&mbox->pdev->dev, "the peer left\n");
-		for (i = 0; i < TANDEM_CHANNELS; i++)
-			tandem_channel_finish_send(&mbox->channels[i], -ECONNRESET);
-		atomic_notifier_call_chain(&mbox->notifiers, TANDEM_MBOX_PEER_LOST, NULL);
+		report_peer_lost(mbox);
 	}
 	if (TANDEM_LINK_ATTACHED(new)) {
 		dev_info(&mbox->pdev->dev, "a peer attached\n");
@@ -85,7 +130,7 @@ static irqreturn_t data_irq(int irq, void *ch)
 
 static irqreturn_t tx_done_irq(int irq, void *ch)
 {
-	tandem_channel_finish_send(ch, 0);
+	tandem_channel_tx_done(ch);
 	return IRQ_HANDLED;
 }
 
@@ -106,7 +151,7 @@ static irqreturn_t shared_irq(int irq, void *data)
 	check_link(mbox);
 	waiting = readl(mbox->regs + TANDEM_TXDONE);
 	for_each_set_bit(i, &waiting, TANDEM_CHANNELS)
-		tandem_channel_finish_send(&mbox->channels[i], 0);
+		tandem_channel_tx_done(&mbox->channels[i]);
 	waiting = readl(mbox->regs + TANDEM_ISTATUS);
 	for_each_set_bit(i, &waiting, TANDEM_CHANNELS)
 		receive_data(&mbox->channels[i]);
@@ -151,6 +196,30 @@ int tandem_request_vectors(struct tandem_mbox *mbox)
 	return request_vector(mbox, TANDEM_VECTOR_LINK, link_irq, mbox, "link", -1);
 }
 
+/*
+ * Silences a device that is being removed, and tells its clients. Once this returns, nothing that
+ * a kernel client does touches the device's registers, which are about to be unmapped.
+ *
+ * Call with tandem_lock held.
+ */
+void tandem_disconnect(struct tandem_mbox *mbox)
+{
+	int i;
+
+	scoped_guard(mutex, &mbox->ien_lock) {
+		WRITE_ONCE(mbox->is_removed, true);
+		if (!mbox->is_ivshmem)
+			writel(0, mbox->regs + TANDEM_IEN);
+	}
+	/* This waits for running handlers, so no message or arrival is reported after the loss. */
+	for (i = 0; i < mbox->vectors; i++)
+		disable_irq(pci_irq_vector(mbox->pdev, i));
+	/* Notifiers expect interrupts to be off, as they are in a handler. */
+	guard(spinlock_irqsave)(&mbox->status_lock);
+	WRITE_ONCE(mbox->link, 0);
+	report_peer_lost(mbox);
+}
+
 /* Call with tandem_lock held. */
 int tandem_channel_claim(struct tandem_mbox *mbox, unsigned int channel, unsigned int flags)
 {
@@ -176,6 +245,8 @@ static void set_bound(struct tandem_channel *ch, bool bound)
 		return;
 	}
 	guard(mutex)(&mbox->ien_lock);
+	if (mbox->is_removed)
+		return;
 	mbox->ien = bound ? mbox->ien | BIT(ch->index) : mbox->ien & ~BIT(ch->index);
 	writel(mbox->ien, mbox->regs + TANDEM_IEN);
 }
@@ -183,7 +254,6 @@ static void set_bound(struct tandem_channel *ch, bool bound)
 /* What was held arrives during this call, or just after it. */
 void tandem_channel_start(struct tandem_channel *ch)
 {
-	atomic_set(&ch->in_flight, 0);
 	set_bound(ch, true);
 	if (!ch->mbox->is_ivshmem && ch->mbox->vectors == 1)
 		shared_irq(0, ch->mbox);

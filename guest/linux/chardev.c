@@ -319,7 +319,6 @@ void tandem_chardev_unregister(struct tandem_mbox *mbox)
 
 	misc_deregister(&mbox->misc);
 	guard(mutex)(&tandem_lock);
-	WRITE_ONCE(mbox->is_removed, true);
 	list_for_each_entry(user, &mbox->users, node) {
 		unmap_mapping_range(user->mappings, 0, 0, 1);
 		free_channels(user);

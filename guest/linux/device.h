@@ -8,12 +8,23 @@
 #include <linux/mailbox_controller.h>
 #include <linux/miscdevice.h>
 #include <linux/pci.h>
+#include <linux/workqueue.h>
 
 #include "ivshmem_regs.h"
 #include "tandem_mbox.h"
 #include "tandem_regs.h"
 
 struct tandem_user;
+
+/* What has become of the message that the mailbox framework last passed to send_data(). */
+enum tandem_tx_state {
+	/* Its result has been reported, or there was no such message. */
+	TANDEM_TX_IDLE,
+	/* It has been sent, and waits for the peer's TX_DONE. */
+	TANDEM_TX_SENT,
+	/* It has failed, and the client has yet to be told. */
+	TANDEM_TX_FAILED,
+};
 
 struct tandem_channel {
 	struct tandem_mbox *mbox;
@@ -30,7 +41,12 @@ struct tandem_channel {
 	struct tandem_user *user;
 	/* A DATA interrupt came as the client left; the next client gets it. */
 	bool missed;
-	atomic_t in_flight;
+	/* An enum tandem_tx_state. */
+	atomic_t tx_state;
+	/* How many queued messages are to fail without being sent. Guarded by mbox_chan.lock. */
+	unsigned int to_fail;
+	/* Reports a message that send_data() failed, which send_data() itself may not do. */
+	struct delayed_work report_failure;
 	/* Ends an ivshmem send; the framework forbids that within send_data. */
 	struct irq_work rung;
 };
@@ -60,6 +76,7 @@ struct tandem_mbox {
 	struct miscdevice misc;
 	char name[16];
 	struct mbox_controller controller;
+	bool is_controller_registered;
 	struct mbox_chan chans[IVSHMEM_MAX_VECTORS];
 	struct tandem_channel channels[IVSHMEM_MAX_VECTORS];
 };
@@ -75,10 +92,13 @@ int tandem_channel_claim(struct tandem_mbox *mbox, unsigned int channel, unsigne
 void tandem_channel_start(struct tandem_channel *ch);
 void tandem_channel_stop(struct tandem_channel *ch);
 void tandem_channel_ring(struct tandem_channel *ch);
-void tandem_channel_finish_send(struct tandem_channel *ch, int result);
+void tandem_channel_tx_done(struct tandem_channel *ch);
+void tandem_channel_report_failures(struct tandem_channel *ch);
+void tandem_disconnect(struct tandem_mbox *mbox);
 
 /* controller.c */
 int tandem_controller_register(struct tandem_mbox *mbox);
+void tandem_controller_detach(struct tandem_mbox *mbox);
 
 /* chardev.c */
 int tandem_chardev_register(struct tandem_mbox *mbox, unsigned int link);

@@ -91,7 +91,7 @@ static int on_link_change(struct notifier_block *nb, unsigned long event, void *
 	guard(spinlock_irqsave)(&exchange_lock);
 	if (event == TANDEM_MBOX_PEER_LOST) {
 		exchange.awaiting_answer = false;
-		end_exchange(-ECONNRESET);
+		end_exchange(tandem_mbox_device_removed(chan) ? -ENODEV : -ECONNRESET);
 	}
 	return NOTIFY_OK;
 }
@@ -154,6 +154,8 @@ static void report(int result)
 		       timeout_ms, tandem_mbox_peer_attached(chan) ? "" : " (none is attached)");
 	} else if (result == -ECONNRESET) {
 		pr_err("gave up after %u iterations: the peer left\n", made);
+	} else if (result == -ENODEV) {
+		pr_err("gave up after %u iterations: the device was removed\n", made);
 	} else if (result) {
 		pr_err("gave up after %u iterations: %pe\n", made, ERR_PTR(result));
 	} else {
@@ -182,6 +184,11 @@ static int run(void)
 		exchange.stamped = 0;
 		exchange.wanted = wanted;
 		exchange.running = true;
+		/* If the removal comes after this check, on_link_change() ends the exchange. */
+		if (tandem_mbox_device_removed(chan)) {
+			end_exchange(-ENODEV);
+			break;
+		}
 		/*
 		 * The late answer to a ping that was given up starts this exchange.
 		 * Only the mailbox holds a ping for a peer that is not there yet.

@@ -20,6 +20,8 @@ static void release_mbox(struct kref *ref)
 {
 	struct tandem_mbox *mbox = container_of(ref, struct tandem_mbox, ref);
 
+	if (mbox->is_controller_registered)
+		mbox_controller_unregister(&mbox->controller);
 	pci_dev_put(mbox->pdev);
 	kfree(mbox);
 }
@@ -137,10 +139,8 @@ static int tandem_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	if (err)
 		return err;
 	err = tandem_chardev_register(mbox, link_number(pdev));
-	if (err) {
-		mbox_controller_unregister(&mbox->controller);
+	if (err)
 		return err;
-	}
 
 	pci_set_drvdata(pdev, mbox);
 	scoped_guard(mutex, &tandem_lock)
@@ -152,12 +152,12 @@ static void tandem_remove(struct pci_dev *pdev)
 {
 	struct tandem_mbox *mbox = pci_get_drvdata(pdev);
 
+	scoped_guard(mutex, &tandem_lock) {
+		list_del(&mbox->node);
+		tandem_disconnect(mbox);
+		tandem_controller_detach(mbox);
+	}
 	tandem_chardev_unregister(mbox);
-	guard(mutex)(&tandem_lock);
-	list_del(&mbox->node);
-	mbox_controller_unregister(&mbox->controller);
-	if (!mbox->is_ivshmem)
-		writel(0, mbox->regs + TANDEM_IEN);
 }
 
 static ssize_t id_show(struct device *dev, struct device_attribute *attr, char *text)

@@ -20,7 +20,10 @@
 /* What a notifier is called with, in interrupt context. */
 enum tandem_mbox_link_event {
 	TANDEM_MBOX_PEER_ATTACHED,
-	/* Messages in flight have ended with -ECONNRESET. */
+	/*
+	 * The peer has left, and the active and queued messages have ended with -ECONNRESET.
+	 * Or the device has been removed, and they have ended with -ENODEV.
+	 */
 	TANDEM_MBOX_PEER_LOST,
 };
 
@@ -44,8 +47,17 @@ void tandem_mbox_put_channel(struct mbox_chan *chan);
 /* The mailbox's PCI device, for mbox_client.dev. BAR 2 is the shared memory. */
 struct device *tandem_mbox_device(struct mbox_chan *chan);
 
-/* ivshmem does not tell: there this is always true, and no notifier is called. */
+/*
+ * An ivshmem device does not report its peers. There this is true, and no notifier is called,
+ * until the device is removed.
+ */
 bool tandem_mbox_peer_attached(struct mbox_chan *chan);
+
+/*
+ * Whether the PCI device has been removed. The channel then stays valid until it is put, but
+ * receives nothing, and each message that is sent on it ends with -ENODEV.
+ */
+bool tandem_mbox_device_removed(struct mbox_chan *chan);
 
 int tandem_mbox_register_notifier(struct mbox_chan *chan, struct notifier_block *nb);
 int tandem_mbox_unregister_notifier(struct mbox_chan *chan, struct notifier_block *nb);

@@ -1,13 +1,17 @@
 //! The mailbox controller and the ping-pong module, between two Linux guests.
 
-use tandem::{Broker, Ivshmem, IvshmemActivity, IvshmemPeer, Link, Mode, Vm};
+use tandem::{
+    Broker, Builder, Event, HostPeer, Ivshmem, IvshmemActivity, IvshmemPeer, Link, Mode, Share, Vm,
+};
 
 use crate::shell::{Shell, built};
 use crate::support::process::tandem;
-use crate::support::{MODES, PATIENCE, Scratch, assert_has, eventually};
+use crate::support::{MODES, PATIENCE, Scratch, assert_has, eventually, prepared};
 
 const RUN: &str = "echo run >/proc/mbox_pp/control";
 const PARAMETERS: &str = "/sys/module/mbox_pp/parameters";
+const REMOVE: &str = "echo 1 >/sys/bus/pci/devices/0000:00:01.0/remove";
+const NO_KERNEL_WARNING: &str = "! dmesg | grep -E 'WARNING|BUG'";
 
 fn boot(scratch: &Scratch, mode: Mode, more: &[&str]) -> Shell {
     let link = format!("{},mode={mode}", scratch.path("link"));
@@ -18,6 +22,20 @@ fn boot(scratch: &Scratch, mode: Mode, more: &[&str]) -> Shell {
 
 fn pair(scratch: &Scratch, modes: [Mode; 2]) -> [Shell; 2] {
     modes.map(|mode| boot(scratch, mode, &[])).map(Shell::ready)
+}
+
+/// A guest that starts in the folder of the tests' modules.
+fn guest() -> Builder {
+    Vm::builder(built("bzImage"))
+        .cmdline("quiet mbox_pp.iterations=200 mbox_pp.timeout_ms=100000")
+        .share(Share::new(prepared("MODULE")).read_only())
+}
+
+#[track_caller]
+fn run(vm: &Vm, command: &str) -> String {
+    let output = vm.run(command, PATIENCE).unwrap();
+    assert!(output.status.success(), "{command}: {output:?}");
+    String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
 /// By CPU, for the interrupt called `name`.
@@ -181,4 +199,101 @@ fn the_module_runs_over_ivshmem_on_any_vector_and_with_any_peer() {
     );
     vm.run(script, PATIENCE).unwrap();
     await_ring();
+}
+
+/// Takes what `sender.ko` has logged, once that includes the loss of its peer.
+fn sender_log(vm: &Vm) -> Vec<String> {
+    eventually("the client hears of the loss", || run(vm, "dmesg").contains("sender: lost"));
+    run(vm, NO_KERNEL_WARNING);
+    run(vm, "dmesg -c | sed -n 's/.*sender: //p'").lines().map(String::from).collect()
+}
+
+/// What `sender.ko` logs when the words from 1 to `count` fail and it is then notified.
+fn failures(count: u32, error: i32) -> Vec<String> {
+    let ended = (1..=count).map(|word| format!("{word} ended with {error}"));
+    ended.chain(["lost, attached 0".into()]).collect()
+}
+
+/// Sends the words 1 to 3 from three processes, and waits until each sleeps in the framework.
+fn block_three_senders(vm: &Vm) {
+    run(
+        vm,
+        "insmod sender.ko block=1 && for word in 1 2 3; do
+            { echo $word >/proc/sender; echo returned >>/tmp/returned; } >/dev/null 2>&1 &
+            until grep -q '^State:.D' /proc/$!/status; do usleep 1000; done
+        done",
+    );
+}
+
+fn await_three_senders(vm: &Vm) {
+    eventually("the senders return", || run(vm, "cat /tmp/returned | wc -l") == "3");
+    run(vm, "rm /tmp/returned && rmmod sender");
+}
+
+const ECONNRESET: i32 = -104;
+const ENODEV: i32 = -19;
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn a_departure_fails_the_queued_messages_too_and_the_next_peer_gets_only_newer_ones() {
+    for mode in [Mode::Simple, Mode::Both] {
+        let link = Link::local();
+        let peer = HostPeer::join(&link).unwrap();
+        let vm = guest().link(link.clone().mode(mode)).start().unwrap();
+
+        // One active message and a full queue.
+        run(&vm, "insmod sender.ko && for word in $(seq 21); do echo $word >/proc/sender; done");
+        drop(peer);
+        assert_eq!(sender_log(&vm), failures(21, ECONNRESET));
+        run(&vm, "echo 50 >/proc/sender");
+        let peer = HostPeer::join(&link).unwrap();
+        assert_eq!(peer.receive(3, PATIENCE).unwrap(), 50);
+        eventually("it is acknowledged", || run(&vm, "dmesg").contains("50 ended with 0"));
+        run(&vm, "rmmod sender && dmesg -c");
+
+        block_three_senders(&vm);
+        drop(peer);
+        assert_eq!(sender_log(&vm), failures(3, ECONNRESET));
+        await_three_senders(&vm);
+
+        let peer = HostPeer::join(&link).unwrap();
+        eventually("the guest sees the peer", || run(&vm, "dmesg").contains("a peer attached"));
+        run(
+            &vm,
+            "insmod sender.ko retry=1 && for word in 1 2 3; do echo $word >/proc/sender; done",
+        );
+        drop(peer);
+        assert_eq!(sender_log(&vm), failures(3, ECONNRESET));
+        let peer = HostPeer::join(&link).unwrap();
+        assert_eq!([(); 3].map(|()| peer.receive(3, PATIENCE).unwrap()), [101, 102, 103]);
+    }
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn removing_the_device_fails_every_message_and_tells_every_client() {
+    let link = Link::local();
+    let peer = HostPeer::join(&link).unwrap();
+    let vm = guest().cpus(2).link(link).start().unwrap();
+    let rescan = "echo 1 >/sys/bus/pci/rescan";
+
+    run(&vm, &format!("{RUN} 2>/dev/null &"));
+    peer.wait(Event::Data(0), PATIENCE).unwrap();
+    block_three_senders(&vm);
+    run(&vm, REMOVE);
+    vm.wait_for("mbox_pp: gave up after 0 iterations: the device was removed", PATIENCE).unwrap();
+    assert_eq!(sender_log(&vm), failures(3, ENODEV));
+    let later = run(&vm, "echo 4 >/proc/sender; dmesg -c");
+    assert_has(&later, &format!("sender: 4 ended with {ENODEV}"));
+    await_three_senders(&vm);
+
+    // A client that retries for ever must hang neither the removal nor its own unloading.
+    run(&vm, &format!("{rescan} && insmod sender.ko retry=1"));
+    run(&vm, &format!("for word in 1 2 3; do echo $word >/proc/sender; done; {REMOVE}"));
+    assert_eq!(sender_log(&vm), failures(3, ENODEV));
+    eventually("the retries fail too", || {
+        run(&vm, "cat /sys/module/sender/parameters/failed_retries").parse::<u32>().unwrap() > 100
+    });
+    run(&vm, &format!("rmmod sender && {rescan} && echo 0 >{PARAMETERS}/channel"));
+    run(&vm, &format!("rmmod mbox_pp tandem_mbox && {NO_KERNEL_WARNING}"));
 }

@@ -5,6 +5,7 @@
 #include <linux/io.h>
 #include <linux/module.h>
 #include <linux/poll.h>
+#include <linux/sched/mm.h>
 
 #include "device.h"
 #include "tandem_ioctl.h"
@@ -100,11 +101,75 @@ static __poll_t chardev_poll(struct file *file, poll_table *table)
 	return has_news(user) ? EPOLLIN | EPOLLRDNORM : 0;
 }
 
+/*
+ * mmap() adds a mapping to the file's list only after chardev_mmap() has returned, and until then
+ * unmap_mapping_range() cannot find it. mmap() holds its address space's mmap_lock throughout, so
+ * we record each address space that maps the device, and removal waits for those locks.
+ *
+ * Inserting pages at fault time would avoid this, but would cost a fault for each page, and x86
+ * maps such pages uncached unless their memory type has been reserved separately.
+ */
+struct tandem_mapper {
+	struct list_head node;
+	struct mm_struct *mm;
+};
+
+static void free_mapper(struct tandem_mapper *mapper)
+{
+	list_del(&mapper->node);
+	mmdrop(mapper->mm);
+	kfree(mapper);
+}
+
+/* Call with tandem_lock held. */
+static void forget_exited_mappers(struct tandem_mbox *mbox)
+{
+	struct tandem_mapper *mapper, *next;
+
+	list_for_each_entry_safe(mapper, next, &mbox->mappers, node)
+		if (!atomic_read(&mapper->mm->mm_users))
+			free_mapper(mapper);
+}
+
+/* Call with tandem_lock held. */
+static int record_mapper(struct tandem_mbox *mbox, struct mm_struct *mm)
+{
+	struct tandem_mapper *mapper;
+
+	forget_exited_mappers(mbox);
+	list_for_each_entry(mapper, &mbox->mappers, node)
+		if (mapper->mm == mm)
+			return 0;
+	mapper = kmalloc(sizeof(*mapper), GFP_KERNEL_ACCOUNT);
+	if (!mapper)
+		return -ENOMEM;
+	mmgrab(mm);
+	mapper->mm = mm;
+	list_add(&mapper->node, &mbox->mappers);
+	return 0;
+}
+
+/* Call once is_removed is set, so that no further mmap() can succeed. */
+static void wait_for_mappers(struct tandem_mbox *mbox)
+{
+	struct tandem_mapper *mapper, *next;
+	LIST_HEAD(mappers);
+
+	/* chardev_mmap() takes tandem_lock inside mmap_lock, so we must not hold it while we wait. */
+	scoped_guard(mutex, &tandem_lock)
+		list_splice_init(&mbox->mappers, &mappers);
+	list_for_each_entry_safe(mapper, next, &mappers, node) {
+		mmap_read_lock(mapper->mm);
+		mmap_read_unlock(mapper->mm);
+		free_mapper(mapper);
+	}
+}
+
 static int chardev_mmap(struct file *file, struct vm_area_struct *vma)
 {
 	struct tandem_mbox *mbox = ((struct tandem_user *)file->private_data)->mbox;
 	unsigned long first = vma->vm_pgoff, pages = 1;
-	int bar = TANDEM_BAR_SHM;
+	int bar = TANDEM_BAR_SHM, err;
 	phys_addr_t start;
 
 	if (!(vma->vm_flags & VM_MAYSHARE))
@@ -124,6 +189,9 @@ static int chardev_mmap(struct file *file, struct vm_area_struct *vma)
 		return -ENXIO;
 	if (first >= pages || vma_pages(vma) > pages - first)
 		return -EINVAL;
+	err = record_mapper(mbox, vma->vm_mm);
+	if (err)
+		return err;
 	return remap_pfn_range(vma, vma->vm_start, PHYS_PFN(start) + first,
 			       vma->vm_end - vma->vm_start, vma->vm_page_prot);
 }
@@ -258,6 +326,10 @@ static void free_channels(struct tandem_user *user)
 			free_channel(user, &user->mbox->channels[i]);
 }
 
+/*
+ * This cannot race with removal: misc_open() calls it under the mutex that misc_deregister()
+ * takes, so the device is still alive, and the file is on the list before removal walks that.
+ */
 static int chardev_open(struct inode *inode, struct file *file)
 {
 	struct tandem_mbox *mbox = container_of(file->private_data, struct tandem_mbox, misc);
@@ -284,6 +356,7 @@ static int chardev_release(struct inode *inode, struct file *file)
 	scoped_guard(mutex, &tandem_lock) {
 		list_del(&user->node);
 		free_channels(user);
+		forget_exited_mappers(user->mbox);
 	}
 	atomic_notifier_chain_unregister(&user->mbox->notifiers, &user->link_notifier);
 	tandem_put(user->mbox);
@@ -318,6 +391,7 @@ void tandem_chardev_unregister(struct tandem_mbox *mbox)
 	struct tandem_user *user;
 
 	misc_deregister(&mbox->misc);
+	wait_for_mappers(mbox);
 	guard(mutex)(&tandem_lock);
 	list_for_each_entry(user, &mbox->users, node) {
 		unmap_mapping_range(user->mappings, 0, 0, 1);

@@ -73,6 +73,8 @@ struct tandem_mbox {
 	/* The open files, and whether the device is gone. Guarded by tandem_lock. */
 	struct list_head users;
 	bool is_removed;
+	/* The address spaces that have called mmap(); see chardev.c. Guarded by tandem_lock. */
+	struct list_head mappers;
 	struct miscdevice misc;
 	char name[16];
 	struct mbox_controller controller;

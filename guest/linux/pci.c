@@ -69,6 +69,7 @@ static struct tandem_mbox *alloc_mbox(struct pci_dev *pdev)
 	spin_lock_init(&mbox->status_lock);
 	mutex_init(&mbox->ien_lock);
 	INIT_LIST_HEAD(&mbox->users);
+	INIT_LIST_HEAD(&mbox->mappers);
 	ATOMIC_INIT_NOTIFIER_HEAD(&mbox->notifiers);
 	for (i = 0; i < ARRAY_SIZE(mbox->channels); i++) {
 		mbox->channels[i].mbox = mbox;

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use tandem::queue::Error;
 use tandem::{Broker, Builder, Event, HostPeer, Ivshmem, IvshmemPeer, Link, Mode, Pair, Share, Vm};
 
-use crate::shell::built;
+use crate::shell::{Shell, built};
 use crate::support::prepared;
-use crate::support::process::tandem;
+use crate::support::process::{command, tandem};
 use crate::support::{MODES, PATIENCE, Scratch, assert_has};
 
 /// It starts in the folder of the tests' programs.
@@ -170,4 +170,20 @@ fn pingpong_measures_the_queue_between_programs() {
     let kernel = built("bzImage");
     let arguments = ["pingpong", "--kernel", &kernel, "--mode", "queue", "--iterations", "100"];
     assert_has(&tandem(&arguments).assert_status(0).text(), "\nqueue ");
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn no_mapping_survives_a_removal_that_races_with_open_and_mmap() {
+    let scratch = Scratch::new();
+    let (link, programs) = (scratch.path("link,shm=256M"), prepared("PROGRAMS") + ":/mnt:ro");
+    let options = ["--cpus", "2", "--mbox-peer", &link, "--share", &programs];
+    let mut shell = Shell::start(&built("bzImage"), &options);
+    // The race is a few instructions wide. Where the vCPUs share a host CPU, this makes the one
+    // that maps likely to give way when it wakes the one that removes.
+    let stat = shell.0.thread_file("tandem-vcpu0", "stat").unwrap();
+    let thread = stat.split(' ').next().unwrap();
+    assert!(command("renice", &["-n", "5", "-p", thread]).status().unwrap().success());
+    assert_eq!(shell.run("./removal"), "0 mappings survived");
+    shell.run("rmmod mbox_pp tandem_mbox && ! dmesg | grep -E 'WARNING|BUG'");
 }

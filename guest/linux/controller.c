@@ -151,6 +151,18 @@ struct device *tandem_mbox_device(struct mbox_chan *chan)
 }
 EXPORT_SYMBOL_GPL(tandem_mbox_device);
 
+u16 tandem_mbox_own_id(struct mbox_chan *chan)
+{
+	return to_channel(chan)->mbox->id;
+}
+EXPORT_SYMBOL_GPL(tandem_mbox_own_id);
+
+u16 tandem_mbox_peer_id(struct mbox_chan *chan)
+{
+	return READ_ONCE(to_channel(chan)->mbox->peer);
+}
+EXPORT_SYMBOL_GPL(tandem_mbox_peer_id);
+
 bool tandem_mbox_peer_attached(struct mbox_chan *chan)
 {
 	return TANDEM_LINK_ATTACHED(READ_ONCE(to_channel(chan)->mbox->link));

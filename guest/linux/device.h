@@ -62,8 +62,8 @@ struct tandem_mbox {
 	void __iomem *port_doorbells;
 	unsigned int vectors;
 	bool is_ivshmem;
-	/* The ivshmem peer that sends go to. */
-	u16 peer;
+	/* Our ID, and the ID that sends go to. On a mailbox they are the two sides. */
+	u16 id, peer;
 	/* Makes one step of reading status and acting on it. */
 	spinlock_t status_lock;
 	u32 link;

@@ -90,6 +90,8 @@ static int set_up_mailbox(struct tandem_mbox *mbox)
 	mbox->port_doorbells = pcim_iomap(mbox->pdev, TANDEM_BAR_PORT_DOORBELLS, 0);
 	mbox->vectors = TANDEM_CFG_MODE(cfg) == TANDEM_MODE_SIMPLE ? 1 : TANDEM_VECTORS;
 	mbox->controller.num_chans = TANDEM_CHANNELS;
+	mbox->id = TANDEM_CFG_SIDE(cfg);
+	mbox->peer = mbox->id ^ 1;
 	mbox->ien = TANDEM_IEN_LINK;
 	writel(mbox->ien, mbox->regs + TANDEM_IEN);
 	mbox->link = readl(mbox->regs + TANDEM_LINK);
@@ -109,6 +111,7 @@ static int set_up_ivshmem(struct tandem_mbox *mbox)
 	mbox->is_ivshmem = true;
 	mbox->vectors = min(vectors, IVSHMEM_MAX_VECTORS);
 	mbox->controller.num_chans = mbox->vectors;
+	mbox->id = id;
 	mbox->peer = id ^ 1;
 	/* The device does not tell who is there. */
 	mbox->link = 1;

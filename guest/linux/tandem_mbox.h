@@ -47,6 +47,10 @@ void tandem_mbox_put_channel(struct mbox_chan *chan);
 /* The mailbox's PCI device, for mbox_client.dev. BAR 2 is the shared memory. */
 struct device *tandem_mbox_device(struct mbox_chan *chan);
 
+/* This end, and the one that its messages go to: sides on a mailbox, peer IDs on ivshmem. */
+u16 tandem_mbox_own_id(struct mbox_chan *chan);
+u16 tandem_mbox_peer_id(struct mbox_chan *chan);
+
 /*
  * An ivshmem device does not report its peers. There this is true, and no notifier is called,
  * until the device is removed.

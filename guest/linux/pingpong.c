@@ -14,6 +14,7 @@
 #include <linux/uaccess.h>
 
 #include "ivshmem_regs.h"
+#include "loop_guard.h"
 #include "tandem_mbox.h"
 
 #define MAX_ITERATIONS 1000000
@@ -78,9 +79,10 @@ static void on_message(struct mbox_client *cl, void *message)
 {
 	guard(spinlock_irqsave)(&exchange_lock);
 	if (!exchange.awaiting_answer) {
-		send();
+		loop_guard_answer();
 		return;
 	}
+	loop_guard_got_answer();
 	exchange.awaiting_answer = false;
 	if (exchange.running)
 		stamp_and_ping();
@@ -89,9 +91,14 @@ static void on_message(struct mbox_client *cl, void *message)
 static int on_link_change(struct notifier_block *nb, unsigned long event, void *unused)
 {
 	guard(spinlock_irqsave)(&exchange_lock);
-	if (event == TANDEM_MBOX_PEER_LOST) {
-		exchange.awaiting_answer = false;
-		end_exchange(tandem_mbox_device_removed(chan) ? -ENODEV : -ECONNRESET);
+	if (event != TANDEM_MBOX_PEER_LOST)
+		return NOTIFY_OK;
+	exchange.awaiting_answer = false;
+	if (tandem_mbox_device_removed(chan)) {
+		loop_guard_device_removed();
+		end_exchange(-ENODEV);
+	} else {
+		end_exchange(-ECONNRESET);
 	}
 	return NOTIFY_OK;
 }
@@ -102,6 +109,7 @@ static void unbind(void)
 {
 	if (!chan)
 		return;
+	loop_guard_stop();
 	tandem_mbox_unregister_notifier(chan, &link_notifier);
 	tandem_mbox_put_channel(chan);
 	chan = NULL;
@@ -120,6 +128,7 @@ static int bind(void)
 	chan = found;
 	client.dev = tandem_mbox_device(chan);
 	client.rx_callback = on_message;
+	loop_guard_start(chan, channel, send);
 	err = tandem_mbox_register_notifier(chan, &link_notifier) ?:
 	      tandem_mbox_bind_client(chan, &client);
 	if (err)
@@ -189,6 +198,7 @@ static int run(void)
 			end_exchange(-ENODEV);
 			break;
 		}
+		loop_guard_before_ping();
 		/*
 		 * The late answer to a ping that was given up starts this exchange.
 		 * Only the mailbox holds a ping for a peer that is not there yet.

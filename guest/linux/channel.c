@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
-/* A channel's doorbell and interrupts, for kernel clients and for programs alike. */
+/* Rings doorbells and handles interrupts, whether a kernel client or a program owns the channel. */
 
 #include <linux/interrupt.h>
 #include <linux/module.h>
 
 #include "device.h"
 
-/* KVM need not decode the instruction behind a port's exit. */
+/* Port I/O is cheaper than MMIO, because KVM has to decode the instruction behind an MMIO exit. */
 static bool port_doorbells = true;
 module_param(port_doorbells, bool, 0644);
 MODULE_PARM_DESC(port_doorbells, "ring through ports, not through memory (default Y)");
@@ -16,6 +16,7 @@ static void write_doorbell(struct tandem_mbox *mbox, unsigned int offset)
 	iowrite32(1, ((READ_ONCE(port_doorbells) ? mbox->port_doorbells : NULL) ?: mbox->doorbells) + offset);
 }
 
+/* Sends TX_DONE and returns the message word. Reading the DATA register does both. */
 static u32 acknowledge(struct tandem_channel *ch)
 {
 	if (!(ch->flags & TANDEM_MBOX_DOORBELL))
@@ -30,13 +31,13 @@ static void receive_data(struct tandem_channel *ch)
 	u32 word = 1;
 
 	guard(spinlock_irqsave)(&ch->lock);
-	/* The framework would call a client that is not there. */
+	/* The framework does not check that a channel has a client, so keep the event for later. */
 	if (!ch->bound) {
 		ch->missed = true;
 		return;
 	}
 	ch->missed = false;
-	/* With one vector, only an acknowledgement clears the status bit. */
+	/* With one vector, even a quiet channel must acknowledge, to clear its ISTATUS bit. */
 	if (!mbox->is_ivshmem && (!ch->is_quiet || mbox->vectors == 1))
 		word = acknowledge(ch);
 	if (ch->user)
@@ -111,7 +112,11 @@ static void check_link(struct tandem_mbox *mbox)
 	if (new == old)
 		return;
 	WRITE_ONCE(mbox->link, new);
-	/* Changes merge, so count. What was sent to nobody waits for a newcomer. */
+	/*
+	 * One interrupt can stand for several changes. A peer has left if more have been here
+	 * than are here now. A mere arrival fails nothing, because the mailbox delivers to the
+	 * new peer what was sent while there was none.
+	 */
 	if (TANDEM_LINK_ATTACHED(old) + arrivals > TANDEM_LINK_ATTACHED(new)) {
 		dev_info(&mbox->pdev->dev, "the peer left\n");
 		report_peer_lost(mbox);
@@ -140,7 +145,7 @@ static irqreturn_t link_irq(int irq, void *mbox)
 	return IRQ_HANDLED;
 }
 
-/* With one vector, the status registers say what happened. */
+/* In mode `simple` all events share one vector, so read the status registers to find them. */
 static irqreturn_t shared_irq(int irq, void *data)
 {
 	struct tandem_mbox *mbox = data;
@@ -233,7 +238,10 @@ int tandem_channel_claim(struct tandem_mbox *mbox, unsigned int channel, unsigne
 	return 0;
 }
 
-/* The mailbox holds the events of a channel without a client; for ivshmem, `missed` does. */
+/*
+ * Masks a mailbox channel while it has no owner, so that the device holds its events. ivshmem has
+ * no such mask, and receive_data() records the event in `missed` instead.
+ */
 static void set_bound(struct tandem_channel *ch, bool bound)
 {
 	struct tandem_mbox *mbox = ch->mbox;
@@ -251,7 +259,7 @@ static void set_bound(struct tandem_channel *ch, bool bound)
 	writel(mbox->ien, mbox->regs + TANDEM_IEN);
 }
 
-/* What was held arrives during this call, or just after it. */
+/* Starts delivering events. Those that were waiting arrive during this call, or just after it. */
 void tandem_channel_start(struct tandem_channel *ch)
 {
 	set_bound(ch, true);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* /dev/tandemN: a link for programs. tandem_ioctl.h is its interface. */
+/* /dev/tandemN, through which programs use a link. tandem_ioctl.h defines its interface. */
 
 #include <linux/eventfd.h>
 #include <linux/io.h>
@@ -20,6 +20,7 @@ struct tandem_user {
 	wait_queue_head_t waiters;
 	struct tandem_events events;
 	struct eventfd_ctx *eventfds[IVSHMEM_MAX_VECTORS];
+	/* By channel: the word in shared memory that TANDEM_CLAIM_LIFE named, or NULL. */
 	u32 *life_words[IVSHMEM_MAX_VECTORS];
 };
 
@@ -255,7 +256,7 @@ static int bind_eventfd(struct tandem_user *user, const struct tandem_bind *requ
 	if (IS_ERR(eventfd))
 		return PTR_ERR(eventfd);
 	scoped_guard(spinlock_irq, &user->waiters.lock) {
-		/* An event that was held came at the claim. */
+		/* A DATA event may have arrived between the claim and this call. */
 		if (eventfd && user->events.data & BIT_ULL(request->channel))
 			eventfd_signal(eventfd);
 		swap(eventfd, user->eventfds[request->channel]);
@@ -278,7 +279,10 @@ static long chardev_ioctl(struct file *file, unsigned int command, unsigned long
 
 	if (command != TANDEM_IOCTL_INFO && command != TANDEM_IOCTL_CLAIM && command != TANDEM_IOCTL_BIND)
 		return -ENOTTY;
-	/* No copy under the lock: a page fault takes the lock that mmap holds. */
+	/*
+	 * Copy outside tandem_lock. A page fault takes mmap_lock, and chardev_mmap() takes the
+	 * two locks in the opposite order.
+	 */
 	if (command & IOC_IN && copy_from_user(&request, argument, _IOC_SIZE(command)))
 		return -EFAULT;
 	scoped_guard(mutex, &tandem_lock) {
@@ -296,7 +300,12 @@ static long chardev_ioctl(struct file *file, unsigned int command, unsigned long
 	return err;
 }
 
-/* Call with tandem_lock held. The life word tells the peer, also of a program that was killed. */
+/*
+ * A life word is odd while its program has the queue open. A program that was killed could not
+ * make it even, so we do that here and ring, and the peer learns that the program has gone.
+ *
+ * Call with tandem_lock held.
+ */
 static void free_channel(struct tandem_user *user, struct tandem_channel *ch)
 {
 	u32 *life = user->life_words[ch->index], word;
@@ -385,7 +394,7 @@ int tandem_chardev_register(struct tandem_mbox *mbox, unsigned int link)
 	return misc_register(&mbox->misc);
 }
 
-/* Files may stay open, but lose their channels and their mappings. */
+/* Call after tandem_disconnect(). Open files stay open, but lose their channels and mappings. */
 void tandem_chardev_unregister(struct tandem_mbox *mbox)
 {
 	struct tandem_user *user;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The device as a controller of Linux's mailbox framework, and the calls for its clients. */
+/* Registers the device with Linux's mailbox framework, and exports the calls in tandem_mbox.h. */
 
 #include <linux/module.h>
 
@@ -44,7 +44,7 @@ static int send_data(struct mbox_chan *chan, void *message)
 		tandem_channel_ring(ch);
 	else
 		writel(message ? *(u32 *)message : 1, ch->mbox->regs + TANDEM_DATA(ch->index));
-	/* Nothing acknowledges an ivshmem doorbell. */
+	/* ivshmem has no TX_DONE, so complete the send ourselves. */
 	if (ch->mbox->is_ivshmem)
 		irq_work_queue(&ch->rung);
 	return 0;

@@ -1,5 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What the parts of tandem_mbox.ko share. On ivshmem a channel is a vector. */
+/*
+ * Internal definitions of tandem_mbox.ko, which drives Tandem's mailbox and ivshmem.
+ *
+ * A mailbox has 8 channels, each with two events: DATA announces a message, and TX_DONE
+ * acknowledges one. On ivshmem, each MSI-X vector is a channel that has only DATA. A channel is
+ * owned either by a kernel client, through the mailbox framework, or by a program, through
+ * /dev/tandemN.
+ */
 #ifndef TANDEM_DEVICE_H
 #define TANDEM_DEVICE_H
 
@@ -29,17 +36,19 @@ enum tandem_tx_state {
 struct tandem_channel {
 	struct tandem_mbox *mbox;
 	unsigned int index;
+	/* TANDEM_MBOX_DOORBELL, or 0. */
 	unsigned int flags;
-	/* The peer waits for no TX_DONE. */
+	/* The owner's protocol does not use TX_DONE, so we send it only where we must. */
 	bool is_quiet;
-	/* Guarded by tandem_lock. */
+	/* The channel has an owner. Guarded by tandem_lock. */
 	bool claimed;
-	/* Held across the client's callbacks, so that shutdown waits for them. */
+	/* Held while the client's callbacks run, so that none is running once it is unbound. */
 	spinlock_t lock;
+	/* The owner is ready to receive events. Guarded by `lock`. */
 	bool bound;
-	/* The program that has the channel; without one, it is the mailbox framework's. */
+	/* The open file that owns the channel, or NULL if no program does. */
 	struct tandem_user *user;
-	/* A DATA interrupt came as the client left; the next client gets it. */
+	/* A DATA interrupt arrived while nobody was bound. The next owner receives it. */
 	bool missed;
 	/* An enum tandem_tx_state. */
 	atomic_t tx_state;
@@ -47,27 +56,29 @@ struct tandem_channel {
 	unsigned int to_fail;
 	/* Reports a message that send_data() failed, which send_data() itself may not do. */
 	struct delayed_work report_failure;
-	/* Ends an ivshmem send; the framework forbids that within send_data. */
+	/* Completes an ivshmem send. send_data() cannot: it runs under the framework's lock. */
 	struct irq_work rung;
 };
 
 struct tandem_mbox {
-	/* Clients hold their channels past the device's removal. */
+	/* Counted because clients and open files can outlive the PCI device. */
 	struct kref ref;
 	struct list_head node;
 	struct pci_dev *pdev;
 	void __iomem *regs;
 	void __iomem *doorbells;
-	/* The same as ports; NULL if they have no address. */
+	/* The doorbells in I/O port space, or NULL if that BAR has no address. */
 	void __iomem *port_doorbells;
 	unsigned int vectors;
 	bool is_ivshmem;
 	/* Our ID, and the ID that sends go to. On a mailbox they are the two sides. */
 	u16 id, peer;
-	/* Makes one step of reading status and acting on it. */
+	/* Serialises shared_irq(), which is also called outside the interrupt. */
 	spinlock_t status_lock;
+	/* The LINK register as last read. */
 	u32 link;
 	struct atomic_notifier_head notifiers;
+	/* Guards the interrupt enable register, IEN, and our copy of it. */
 	struct mutex ien_lock;
 	u32 ien;
 	/* The open files, and whether the device is gone. Guarded by tandem_lock. */

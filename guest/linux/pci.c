@@ -13,7 +13,7 @@ static const struct pci_device_id tandem_ids[] = {
 MODULE_DEVICE_TABLE(pci, tandem_ids);
 
 static LIST_HEAD(mailboxes);
-/* Guards that list, and who has which channel. */
+/* Guards the list of devices, the ownership of channels, and removal. */
 DEFINE_MUTEX(tandem_lock);
 
 static void release_mbox(struct kref *ref)
@@ -36,7 +36,10 @@ static void put_mbox(void *mbox)
 	tandem_put(mbox);
 }
 
-/* Its place among our kinds of device on the bus, bound or not. */
+/*
+ * A device's number is its position among the mailboxes and ivshmem devices on the bus. Those
+ * without a driver count too, so that unbinding one does not renumber the others.
+ */
 static unsigned int link_number(struct pci_dev *pdev)
 {
 	struct pci_dev *other = NULL;
@@ -47,6 +50,7 @@ static unsigned int link_number(struct pci_dev *pdev)
 	return number;
 }
 
+/* Call with tandem_lock held. */
 struct tandem_mbox *tandem_find(unsigned int link)
 {
 	struct tandem_mbox *mbox;
@@ -105,7 +109,7 @@ static int set_up_ivshmem(struct tandem_mbox *mbox)
 	int vectors = pci_msix_vec_count(mbox->pdev);
 	u16 id = readl(mbox->regs + IVSHMEM_POSITION);
 
-	/* ivshmem-plain has the same IDs, and no interrupts. */
+	/* ivshmem-plain has the same PCI IDs, but no interrupts to build channels on. */
 	if (vectors <= 0)
 		return -ENODEV;
 	mbox->is_ivshmem = true;
@@ -113,7 +117,7 @@ static int set_up_ivshmem(struct tandem_mbox *mbox)
 	mbox->controller.num_chans = mbox->vectors;
 	mbox->id = id;
 	mbox->peer = id ^ 1;
-	/* The device does not tell who is there. */
+	/* ivshmem does not report its peers, so assume that one is attached. */
 	mbox->link = 1;
 	dev_info(&mbox->pdev->dev, "ivshmem ID %u, %u vectors\n", id, mbox->vectors);
 	return 0;

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Ping-pong over a mailbox channel. The module answers every message, except
- * during an exchange of its own: `echo run > /proc/mbox_pp/control`.
+ * mbox_pp measures round trips over a mailbox channel. `echo run > /proc/mbox_pp/control`
+ * starts an exchange, in which it sends pings and times their answers. At other
+ * times it answers the peer's pings.
  */
 
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
@@ -35,10 +36,13 @@ static DEFINE_SPINLOCK(exchange_lock);
 static struct {
 	bool running;
 	int result;
-	/* The next message answers ours. To answer it in turn would never end. */
+	/*
+	 * A ping of ours is out, so the next message is its answer and must not be answered.
+	 * This outlasts an exchange that timed out, because the answer may still come.
+	 */
 	bool awaiting_answer;
 	unsigned int wanted;
-	/* A stamp at the first send, then one at each answer. */
+	/* Time stamps in nanoseconds: one at the first ping, then one at each answer. */
 	unsigned int stamped;
 	u64 *stamps;
 } exchange;
@@ -136,7 +140,7 @@ static int bind(void)
 	return err;
 }
 
-/* Waits for as long as answers keep coming. */
+/* Waits for the exchange to end. Gives up only if a whole timeout_ms passes without an answer. */
 static int wait_for_exchange(void)
 {
 	unsigned int before;
@@ -200,8 +204,9 @@ static int run(void)
 		}
 		loop_guard_before_ping();
 		/*
-		 * The late answer to a ping that was given up starts this exchange.
-		 * Only the mailbox holds a ping for a peer that is not there yet.
+		 * If an earlier ping is still out, let its answer start this exchange, or two
+		 * messages would circulate. That is safe on a mailbox, which holds a ping
+		 * until a peer attaches. ivshmem drops such a ping, so there we send another.
 		 */
 		if (!exchange.awaiting_answer || to_pci_dev(client.dev)->device == IVSHMEM_PCI_DEVICE)
 			stamp_and_ping();
@@ -266,7 +271,7 @@ static const struct seq_operations samples_ops = {
 	.show = samples_show,
 };
 
-/* Writing `link` or `channel` moves the module, or leaves it where it was. */
+/* Writing `link` or `channel` binds to the new channel, or to the old one again if that fails. */
 static int set_address(const char *value, const struct kernel_param *param)
 {
 	unsigned int *field = param->arg, old;
@@ -281,6 +286,7 @@ static int set_address(const char *value, const struct kernel_param *param)
 
 		unbind();
 		was_awaiting = exchange.awaiting_answer;
+		/* An answer can still reach us only if we stay on the same channel. */
 		exchange.awaiting_answer &= *field == old;
 		err = bind();
 		if (err) {

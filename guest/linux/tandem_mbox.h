@@ -1,9 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * For clients of Tandem's mailbox controller.
+ * The interface for kernel clients of Tandem's mailbox controller.
  *
  * A message is a pointer to a u32, the message word, in both directions. The
  * controller has acknowledged a message by the time rx_callback runs.
+ *
+ * Callbacks and notifiers run with interrupts off. They may send messages,
+ * unless the client has set tx_block, which makes sending sleep.
  */
 #ifndef TANDEM_MBOX_H
 #define TANDEM_MBOX_H
@@ -12,12 +15,13 @@
 #include <linux/notifier.h>
 
 /*
- * The channel carries no words: it rings doorbells, and every message reads
- * as 1. In mode `both` such a channel never leaves the host's kernel.
+ * Use doorbells in place of the DATA register. No word is transferred, and every
+ * received message reads as 1. In mode `both`, KVM handles a doorbell without
+ * an exit to the VMM.
  */
 #define TANDEM_MBOX_DOORBELL 1u
 
-/* What a notifier is called with, in interrupt context. */
+/* The `action` argument of a notifier. */
 enum tandem_mbox_link_event {
 	TANDEM_MBOX_PEER_ATTACHED,
 	/*
@@ -28,16 +32,18 @@ enum tandem_mbox_link_event {
 };
 
 /*
- * Claims a channel of the link'th device: the mailboxes in the order of their
- * options, then the ivshmem devices, which need TANDEM_MBOX_DOORBELL. Fails
- * with -ENODEV, -EINVAL or -EBUSY.
+ * Claims a channel of device number `link`. The mailboxes come first, in the
+ * order of the VMM's options, and then the ivshmem devices, which require
+ * TANDEM_MBOX_DOORBELL. Returns an ERR_PTR on failure: -ENODEV if there is no
+ * such device, -EINVAL for a bad channel or flag, -EBUSY if the channel is taken.
  */
 struct mbox_chan *tandem_mbox_get_channel(unsigned int link, unsigned int channel,
 					  unsigned int flags);
 
 /*
- * mbox_bind_client(), but -ENODEV if the device has been removed. A held
- * message arrives during this call, so store the channel first.
+ * Like mbox_bind_client(), but safe against removal of the device, after which
+ * it returns -ENODEV. If a message is already waiting, rx_callback may run before
+ * this returns, so set up whatever the callback uses first.
  */
 int tandem_mbox_bind_client(struct mbox_chan *chan, struct mbox_client *client);
 

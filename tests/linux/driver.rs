@@ -437,3 +437,18 @@ fn the_probe_guest_and_the_module_exchange_over_ivshmem_in_both_roles() {
     let ping = probe.cmdline("pingpong=ping pingpong_iterations=100").start().unwrap();
     ping.wait_for("pingpong: done", PATIENCE).unwrap();
 }
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn removing_an_ivshmem_device_ends_the_exchange_too() {
+    let scratch = Scratch::new();
+    let _broker = Broker::builder(scratch.path("socket")).start().unwrap();
+    let server = Ivshmem::socket(scratch.path("socket"));
+    let peer = IvshmemPeer::join(&server).unwrap();
+    let vm = guest().ivshmem(server).start().unwrap();
+    run(&vm, &format!("{RUN} 2>/dev/null &"));
+    while peer.next(PATIENCE).unwrap() != IvshmemActivity::Vector(0) {}
+    run(&vm, REMOVE);
+    vm.wait_for("mbox_pp: gave up after 0 iterations: the device was removed", PATIENCE).unwrap();
+    run(&vm, &format!("rmmod mbox_pp tandem_mbox && {NO_KERNEL_WARNING}"));
+}

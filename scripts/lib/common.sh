@@ -98,3 +98,11 @@ require_rust() {
     command -v cargo >/dev/null || PATH=$HOME/.cargo/bin:$PATH
     command -v cargo >/dev/null || die "install Rust 1.95 or later (see https://rustup.rs) and try again"
 }
+
+# Points cargo at the cache's build folder for copies of Tandem, and locks it. The copies share
+# their dependencies. Tandem's own files are removed, or cargo could take one copy's for another's.
+use_shared_target() {
+    lock install-target
+    export CARGO_TARGET_DIR=$cache/install-target
+    [[ ! -d $CARGO_TARGET_DIR ]] || find "$CARGO_TARGET_DIR" -mindepth 1 -name '*tandem*' -prune -exec rm -rf {} +
+}

@@ -1,9 +1,11 @@
 //! A new run against a saved one.
 
-use crate::report::{Better, RATIO, Report, figure};
+use crate::results::{Better, RATIO, Report};
 use crate::stats::{Change, change};
+use crate::table::figure;
 
-/// Says whether no ratio got worse. A time alone moves with the host's other work, so it is only shown.
+/// Prints each row of both runs, and returns whether no ratio got worse. A time alone moves with
+/// the host's other work, so it is shown but not judged.
 pub fn print(saved: &Report, new: &Report) -> bool {
     println!("\nAgainst the saved run:");
     let machine =

@@ -14,10 +14,10 @@ use tandem::Mode;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::Result;
-use crate::vmm::RAM_MIB;
+use crate::error::Result;
+use crate::programs::RAM_MIB;
 
-/// The first argument of a process that is to be the floor.
+/// With this first argument, the benchmark program acts as the floor.
 pub const COMMAND: &str = "--be-the-floor";
 
 const START_INFO: u64 = 0x2000;

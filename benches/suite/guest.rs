@@ -9,27 +9,27 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
-use crate::Result;
+use crate::error::Result;
 
-/// It only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+/// Far longer than any wait takes: it only turns a hang into a failure.
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Guest {
     child: Child,
-    /// Each with the time that it came.
+    /// The lines of output, each with the time at which it arrived.
     incoming: Receiver<(Instant, String)>,
     lines: Vec<String>,
 }
 
 impl Guest {
-    /// It ends with this process, even if that is killed.
+    /// Starts a process that ends with this one, even if this one is killed.
     pub fn start(mut command: Command) -> Result<Self> {
         // SAFETY: prctl is safe to call between fork and exec.
         unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
         Self::start_without_fork(command)
     }
 
-    /// For a start that is timed: a fork would add the time to copy this process.
+    /// For a start that is timed. `start` forks, which would add the time to copy this process.
     pub fn start_without_fork(mut command: Command) -> Result<Self> {
         let (output, writer) = std::io::pipe()?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
@@ -46,7 +46,7 @@ impl Guest {
 
     /// Waits for a line that ends in `text`, and says when it came.
     pub fn until(&mut self, text: &str) -> Result<Instant> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while let Ok((at, line)) = self.incoming.recv_timeout(deadline - Instant::now()) {
             let is_awaited = line.ends_with(text);
             self.lines.push(line);
@@ -58,7 +58,7 @@ impl Guest {
         Err(format!("a guest did not say {text:?}; its last lines:\n{}", last.join("\n")).into())
     }
 
-    /// What follows `prefix`, in the lines so far.
+    /// The text after `prefix` in each line so far that has it.
     pub fn after<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
         self.lines.iter().filter_map(move |line| Some(line.split_once(prefix)?.1))
     }
@@ -69,7 +69,7 @@ impl Guest {
         Ok(self.after(&prefix).next().ok_or_else(|| format!("a guest gave no {name}"))?.parse()?)
     }
 
-    /// Waits for the guest's report.
+    /// Waits for the guest's report, and returns its round trips in nanoseconds.
     pub fn samples(&mut self) -> Result<Vec<u64>> {
         self.until("pingpong: done")?;
         let words = self.after("pingpong: samples ").flat_map(str::split_whitespace);
@@ -87,8 +87,8 @@ impl Guest {
         Ok(clock.now()?.into())
     }
 
-    /// In MiB, without the guest's RAM and the shared memory: all that is resident, and the part
-    /// that is no page of a file, which each further VMM costs again.
+    /// The VMM's resident memory in MiB, without the guest's RAM and the shared memory: first all
+    /// of it, then the anonymous part, which VMMs cannot share.
     pub fn resident_beside(&self, ram_mib: u64) -> Result<[f64; 2]> {
         let (mut is_guests, mut totals) = (false, [0; 2]);
         for line in std::fs::read_to_string(self.proc("smaps"))?.lines() {
@@ -113,13 +113,13 @@ impl Drop for Guest {
     }
 }
 
-/// A process for each CPU that only computes, until they are dropped.
-pub fn hogs(count: usize) -> Result<Vec<Guest>> {
-    let hog = |_| {
+/// Starts `count` processes that only compute, until they are dropped.
+pub fn busy_loops(count: usize) -> Result<Vec<Guest>> {
+    let start = |_| {
         let mut command = Command::new("sh");
         command.args(["-c", "echo started; while :; do :; done"]);
-        let mut hog = Guest::start(command)?;
-        hog.until("started").map(|_| hog)
+        let mut process = Guest::start(command)?;
+        process.until("started").map(|_| process)
     };
-    (0..count).map(hog).collect()
+    (0..count).map(start).collect()
 }

@@ -1,26 +1,49 @@
 //! `cargo bench`: Tandem beside the floor and its rivals. docs/benchmarks.md describes each part.
+//!
+//! A module imports only those that come after it here, which tests/bench.rs checks:
+//!
+//! - `runner` runs a part where it can run.
+//! - `parts` lists the benchmarks, and holds them in this order:
+//!   `swap`, `linux`, `sweeps`, `latency`, `queue`, `scale`, `start`.
+//! - `emulated` runs a job in an emulated host.
+//! - `context` has the size of the run and the host, and lets rivals take turns.
+//! - `vmm` starts linked guests on a rival.
+//! - `floor` is the least VMM that can run the probe.
+//! - `guest` is a VMM's process and its output.
+//! - `programs` names the binaries and the guests.
+//! - `cgroup` limits a process's memory.
+//! - `compare` judges a run against a saved one.
+//! - `files` saves the results, `plot` draws them, and `table` prints them.
+//! - `results` holds what was measured.
+//! - `stats` does the arithmetic.
+//! - `error` has the result type.
 
 #[path = "../../tests/support/cgroup.rs"]
 mod cgroup;
 mod compare;
+mod context;
+mod emulated;
+mod error;
+mod files;
 mod floor;
 mod guest;
 mod parts;
 mod plot;
-mod report;
+mod programs;
+mod results;
 mod runner;
 mod stats;
+mod table;
 mod vmm;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use clap::Parser;
 
-use report::Report;
-use runner::{Runner, Size};
-
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+use context::{Context, Size};
+use error::Result;
+use results::Report;
 
 /// Measures Tandem on this host. Times are reported, and never fail the run.
 #[derive(Parser)]
@@ -49,12 +72,25 @@ struct Options {
     /// Judge this run against a results.json, and exit with 1 if a ratio is worse
     #[arg(long, value_name = "FILE")]
     compare: Option<PathBuf>,
+    /// Add this tandem binary as the rival "other" to floor, start and linux-start
+    #[arg(long, value_name = "FILE", value_parser = tandem_binary)]
+    against: Option<String>,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
-    /// One part's work in an emulated host, with its result on standard output.
+    /// Runs one job and prints its results as JSON; see emulated.rs.
     #[arg(long, hide = true)]
     inside: Option<String>,
+}
+
+/// Checks the value of `--against` before anything is measured, and makes the path absolute.
+fn tandem_binary(path: &str) -> Result<String> {
+    let path = std::fs::canonicalize(path)?;
+    let version = programs::output_of(Command::new(&path).arg("--version"))?;
+    if !version.starts_with("tandem ") {
+        return Err("it is not a tandem binary".into());
+    }
+    Ok(path.to_str().ok_or("its path is not UTF-8")?.into())
 }
 
 fn main() -> ExitCode {
@@ -73,7 +109,7 @@ fn main() -> ExitCode {
     }
 }
 
-/// Says whether no part failed and no ratio got worse.
+/// Returns whether no part failed and no ratio got worse.
 fn run(options: Options) -> Result<bool> {
     let names = |filters: &[String], name: &str| filters.iter().any(|it| name.contains(it));
     // `cargo test --all-targets` runs this too, without --bench.
@@ -94,24 +130,25 @@ fn run(options: Options) -> Result<bool> {
     {
         return Err(format!("no part's name contains {unknown:?}; --list names them").into());
     }
-    let runner = Runner::new(size, options.rounds)?;
-    if let Some(job) = &options.inside {
-        return runner.work_inside(job).map(|()| true);
+    let context = Context::new(size, options.rounds, options.against)?;
+    if let Some(name) = &options.inside {
+        let job = parts::job(name).ok_or("there is no such job")?;
+        return emulated::run_inside(&context, job).map(|()| true);
     }
     let saved = options.compare.as_deref().map(Report::load).transpose()?;
     std::fs::create_dir_all(&options.out)
         .map_err(|e| format!("cannot make {}: {e}", options.out.display()))?;
 
-    let mut report = Report::new(&runner);
+    let mut report = Report::new(format!("{size:?}").to_lowercase(), context.describe_host());
     println!("{}", report.host);
     for part in parts::ALL {
         let is_named = names(&options.filters, part.name);
         if (is_named || options.filters.is_empty()) && !names(&options.skip, part.name) {
-            let section = runner.run(part, is_named || options.smoke || options.full);
+            let section = runner::run(&context, part, is_named || options.smoke || options.full);
             println!("{section}");
             report.sections.push(section);
             // After each part, so that an interrupted run keeps what it has.
-            report.save(&options.out)?;
+            files::save(&report, &options.out)?;
         }
     }
     println!("The results are in {}", options.out.display());

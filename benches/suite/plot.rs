@@ -5,8 +5,8 @@ use std::path::Path;
 use hdrhistogram::Histogram;
 use plotters::prelude::*;
 
-use crate::Result;
-use crate::report::Section;
+use crate::error::Result;
+use crate::results::Section;
 
 /// The axis counts nines: 1 is the 90th percentile and 3 the 99.9th.
 const NINES: f64 = 3.0;
@@ -21,7 +21,7 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(0, 0, 0),
 ];
 
-/// Nines, and the logarithm of the microseconds.
+/// The points of one line: x is the percentile in nines, and y the logarithm of the microseconds.
 fn curve(rounds: &[Vec<u64>]) -> Result<Vec<(f64, f64)>> {
     let mut histogram = Histogram::<u64>::new(3)?;
     rounds.iter().flatten().try_for_each(|&time| histogram.record(time.max(1)))?;
@@ -31,7 +31,7 @@ fn curve(rounds: &[Vec<u64>]) -> Result<Vec<(f64, f64)>> {
 }
 
 pub fn draw(section: &Section, path: &Path) -> Result {
-    // Numbers in a name go by their size.
+    // Names that begin with a number are sorted by its value: 9 before 10.
     let mut series = Vec::from_iter(&section.samples);
     series.sort_by_key(|(name, _)| name.chars().take_while(char::is_ascii_digit).count());
     let curves = series.iter().map(|(_, rounds)| curve(rounds)).collect::<Result<Vec<_>>>()?;

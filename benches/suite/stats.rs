@@ -24,11 +24,12 @@ pub enum Change {
 }
 
 impl Estimate {
-    /// There must be a value.
+    /// Panics if `values` is empty.
     pub fn of(values: &[f64]) -> Self {
         let (mut sorted, count) = (values.to_vec(), values.len());
         sorted.sort_by(f64::total_cmp);
-        // Each value falls below the true median as a coin falls: leave out the ranks that 2.5% reach.
+        // The sign test: each value is below the true median with a chance of one half. So leave out
+        // as many values at each end as keep that binomial tail within 2.5%.
         let (mut rank, mut ln_chance, mut tail) = (0, count as f64 * 0.5f64.ln(), 0.0);
         while tail + ln_chance.exp() <= 0.025 {
             tail += ln_chance.exp();
@@ -54,7 +55,7 @@ pub fn change(before: &[f64], after: &[f64]) -> Change {
     }
 }
 
-/// By nearest rank. There must be a sample.
+/// The percentile by nearest rank. Panics if `samples` is empty.
 pub fn percentile(samples: &[u64], percent: usize) -> u64 {
     let rank = (samples.len() * percent).div_ceil(100).max(1) - 1;
     *samples.to_vec().select_nth_unstable(rank).1

@@ -2,32 +2,33 @@
 
 use std::time::{Duration, Instant};
 
-use crate::Result;
+use crate::context::Context;
+use crate::error::Result;
 use crate::guest::Guest;
-use crate::report::Better::{Higher, Lower};
-use crate::report::Section;
-use crate::runner::Runner;
-use crate::vmm::{Vmm, WORKLOADS};
+use crate::programs::WORKLOADS;
+use crate::results::Better::{Higher, Lower};
+use crate::results::Section;
+use crate::vmm::Vmm;
 
 /// What a channel has of the default shared memory.
 const SMALL_MEMORY: &str = "--shm 256K";
 /// Its rings hold 63 messages of 64 KiB.
 const LARGE_MEMORY: &str = "--shm 8M";
 
-fn has_two_cpus(runner: &Runner, section: &mut Section) -> bool {
-    if runner.cpus.len() < 2 {
+fn has_two_cpus(context: &Context, section: &mut Section) -> bool {
+    if context.cpus.len() < 2 {
         section.not_run("all", "two ends that poll need two CPUs");
     }
-    runner.cpus.len() >= 2
+    context.cpus.len() >= 2
 }
 
-pub fn latency(runner: &Runner, section: &mut Section) -> Result {
-    if !has_two_cpus(runner, section) {
+pub fn latency(context: &Context, section: &mut Section) -> Result {
+    if !has_two_cpus(context, section) {
         return Ok(());
     }
     let paths = [("both", ""), ("queue", "pingpong_path=queue"), ("poll", "pingpong_path=poll")];
-    runner.in_turn([15, 60], &paths, |(name, path)| {
-        let times = Vmm::tandem("").round_trips(runner.pick([10, 2000, 5000]), path);
+    context.in_turn([15, 60], &paths, |(name, path)| {
+        let times = Vmm::tandem("").round_trips(context.pick([10, 2000, 5000]), path);
         times.map(|times| section.record_times(name, times))
     })?;
     section.ratio("queue p50", "poll p50", Lower, Some(2.0));
@@ -38,7 +39,7 @@ pub fn latency(runner: &Runner, section: &mut Section) -> Result {
 /// Returns the seconds, and the doorbells of both ends.
 fn run_stream(memory: &str, options: &str) -> Result<(f64, f64)> {
     let [source, sink] = ["source", "sink"].map(|role| format!("workload={role} {options}"));
-    let (mut source, mut sink, _court) = Vmm::tandem(memory).pair(WORKLOADS, &source, &sink)?;
+    let (mut source, mut sink, _launcher) = Vmm::tandem(memory).pair(WORKLOADS, &source, &sink)?;
     source.until("pingpong: done")?;
     sink.until("pingpong: done")?;
     Ok((
@@ -47,11 +48,11 @@ fn run_stream(memory: &str, options: &str) -> Result<(f64, f64)> {
     ))
 }
 
-pub fn stream(runner: &Runner, section: &mut Section) -> Result {
-    if !has_two_cpus(runner, section) {
+pub fn stream(context: &Context, section: &mut Section) -> Result {
+    if !has_two_cpus(context, section) {
         return Ok(());
     }
-    let count = runner.pick([1000, 2_000_000, 5_000_000]);
+    let count = context.pick([1000, 2_000_000, 5_000_000]);
     let ways = [
         ("interrupts", count, "policy=interrupts"),
         ("adaptive", count, ""),
@@ -60,7 +61,7 @@ pub fn stream(runner: &Runner, section: &mut Section) -> Result {
         ("adaptive in batches", count, "batch=16"),
         ("a ring for each message", count / 100, "policy=interrupts ring_always"),
     ];
-    runner.in_turn([15, 60], &ways, |&(name, count, way)| {
+    context.in_turn([15, 60], &ways, |&(name, count, way)| {
         let (seconds, doorbells) = run_stream(SMALL_MEMORY, &format!("count={count} {way}"))?;
         section.record(name, "M/s", Higher, f64::from(count) / seconds / 1e6);
         section.record(
@@ -77,10 +78,10 @@ pub fn stream(runner: &Runner, section: &mut Section) -> Result {
     section.ratio("adaptive doorbells", "interrupts doorbells", Lower, Some(1.0 / 6.0));
 
     let sizes =
-        runner.pick([&[65536][..], &[64, 1024, 65536], &[8, 64, 256, 1024, 4096, 16384, 65536]]);
-    runner.in_turn([15, 30], sizes, |&size: &u32| {
+        context.pick([&[65536][..], &[64, 1024, 65536], &[8, 64, 256, 1024, 4096, 16384, 65536]]);
+    context.in_turn([15, 30], sizes, |&size: &u32| {
         let count =
-            runner.pick([10, (600_000_000 / size).min(count), (2_000_000_000 / size).min(count)]);
+            context.pick([10, (600_000_000 / size).min(count), (2_000_000_000 / size).min(count)]);
         let (options, gigabytes) =
             (format!("count={count} size={size}"), f64::from(count) * f64::from(size) / 1e9);
         section.record(
@@ -89,8 +90,8 @@ pub fn stream(runner: &Runner, section: &mut Section) -> Result {
             Higher,
             gigabytes / run_stream(LARGE_MEMORY, &options)?.0,
         );
-        let court = Vmm::tandem(LARGE_MEMORY).court(WORKLOADS)?;
-        let mut alone = court.start(0, &format!("workload=copy {options}"))?;
+        let launcher = Vmm::tandem(LARGE_MEMORY).launcher(WORKLOADS)?;
+        let mut alone = launcher.start(0, &format!("workload=copy {options}"))?;
         alone.until("pingpong: done")?;
         section.record(
             &format!("{size} B memcpy"),
@@ -112,20 +113,20 @@ fn cpu_percent(guests: &[&Guest], work: impl FnOnce() -> Result) -> Result<f64> 
     Ok(100.0 * (used()? - before).div_duration_f64(started.elapsed()))
 }
 
-pub fn load(runner: &Runner, section: &mut Section) -> Result {
-    if !has_two_cpus(runner, section) {
+pub fn load(context: &Context, section: &mut Section) -> Result {
+    if !has_two_cpus(context, section) {
         return Ok(());
     }
     let full = [100, 1000, 2000, 4000, 6000, 10_000, 100_000, 1_000_000];
-    let rates = runner.pick([&[1000][..], &[1000, 4000, 6000, 100_000], &full]);
+    let rates = context.pick([&[1000][..], &[1000, 4000, 6000, 100_000], &full]);
     let policies = ["interrupts", "adaptive", "polling"];
     let rivals =
         Vec::from_iter(rates.iter().flat_map(|rate| policies.map(|policy| (rate, policy))));
-    runner.in_turn([3, 7], &rivals, |(rate, policy)| {
+    context.in_turn([3, 7], &rivals, |(rate, policy)| {
         let offer =
-            format!("workload=offer rate={rate} count={}", *rate / runner.pick([100, 4, 1]));
+            format!("workload=offer rate={rate} count={}", *rate / context.pick([100, 4, 1]));
         let mirror = format!("workload=mirror policy={policy}");
-        let (mut offer, mirror, _court) =
+        let (mut offer, mirror, _launcher) =
             Vmm::tandem(SMALL_MEMORY).pair(WORKLOADS, &offer, &mirror)?;
         offer.until("pingpong: begin")?;
         let percent = cpu_percent(&[&mirror], || offer.until("pingpong: end").map(drop))?;
@@ -135,11 +136,11 @@ pub fn load(runner: &Runner, section: &mut Section) -> Result {
     })
 }
 
-pub fn idle(runner: &Runner, section: &mut Section) -> Result {
-    let count = runner.pick([1000, 5_000_000, 20_000_000]);
+pub fn idle(context: &Context, section: &mut Section) -> Result {
+    let count = context.pick([1000, 5_000_000, 20_000_000]);
     let idles =
-        runner.pick([&[500][..], &[20, 100, 500, 2000], &[5, 20, 100, 500, 2000, 3_000_000]]);
-    runner.in_turn([3, 9], idles, |idle: &u64| {
+        context.pick([&[500][..], &[20, 100, 500, 2000], &[5, 20, 100, 500, 2000, 3_000_000]]);
+    context.in_turn([3, 9], idles, |idle: &u64| {
         let (seconds, doorbells) =
             run_stream(SMALL_MEMORY, &format!("count={count} poll_stop_idle={}", idle * 1000))?;
         section.record(
@@ -150,14 +151,14 @@ pub fn idle(runner: &Runner, section: &mut Section) -> Result {
         );
         Ok(())
     })?;
-    runner.in_turn([3, 5], &[()], |()| {
+    context.in_turn([3, 5], &[()], |()| {
         let [source, sink] =
             ["source", "sink"].map(|it| format!("workload={it} count=100000 linger"));
-        let (mut source, sink, _court) =
+        let (mut source, sink, _launcher) =
             Vmm::tandem(SMALL_MEMORY).pair(WORKLOADS, &source, &sink)?;
         source.until("pingpong: done")?;
         let rest = || {
-            std::thread::sleep(Duration::from_millis(runner.pick([20, 1000, 3000])));
+            std::thread::sleep(Duration::from_millis(context.pick([20, 1000, 3000])));
             Ok(())
         };
         let percent = cpu_percent(&[&source, &sink], rest)?;

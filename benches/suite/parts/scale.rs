@@ -6,25 +6,23 @@ use std::time::{Duration, Instant};
 
 use tandem::{Broker, Ivshmem, IvshmemPeer, Vm};
 
-use crate::Result;
-use crate::guest::PATIENCE;
-use crate::report::Better::Lower;
-use crate::report::Section;
-use crate::runner::Runner;
-use crate::vmm::{PROBE, TANDEM, command};
+use crate::context::Context;
+use crate::error::Result;
+use crate::guest::TIMEOUT;
+use crate::programs::{PROBE, PUPPET, TANDEM, command, output_of};
+use crate::results::Better::Lower;
+use crate::results::Section;
 
 /// The first argument with which this program does one job, so that the job has a process to itself.
 pub const COMMAND: &str = "--scale-job";
 
-const PUPPET: &str = concat!(env!("OUT_DIR"), "/puppet.elf");
-
-/// Each hears of every other, so ten times the peers are a hundred times the job.
+/// Each peer hears of every other, so ten times the peers are a hundred times the work.
 const PEERS: &str = "peers of a broker";
 
-type Job = fn(u64) -> Result;
+type SizedJob = fn(u64) -> Result;
 
-/// With the usual size.
-const JOBS: [(&str, u64, Job); 10] = [
+/// What each job counts, its usual size, and the job.
+const JOBS: [(&str, u64, SizedJob); 10] = [
     ("vCPUs", 4, |count| probe(&format!("--cpus {count}"))),
     ("MiB of RAM", 256, |size| probe(&format!("--memory {size}"))),
     ("MiB of shared memory", 2, shared_memory),
@@ -80,7 +78,7 @@ fn traced(count: u64) -> Result {
     let [ping, echo] =
         [format!("pingpong=ping pingpong_iterations={count}"), "pingpong=echo".into()]
             .map(|role| probe.clone().cmdline(role).trace(&trace));
-    tandem::Pair::builder(ping, echo).start()?.a.wait_for("pingpong: done", PATIENCE)?;
+    tandem::Pair::builder(ping, echo).start()?.a.wait_for("pingpong: done", TIMEOUT)?;
     Ok(trace.finish()?)
 }
 
@@ -113,7 +111,7 @@ fn control(count: u64) -> Result {
 fn guests(count: u64) -> Result {
     let start = |_| Vm::builder(PUPPET).link(tandem::Link::local()).start();
     for vm in &(0..count).map(start).collect::<std::result::Result<Vec<_>, _>>()? {
-        vm.wait_for("puppet", PATIENCE)?;
+        vm.wait_for("puppet", TIMEOUT)?;
         vm.stats();
     }
     Ok(())
@@ -125,7 +123,7 @@ fn peers(count: u64) -> Result {
     let peers = (0..count).map(join).collect::<std::result::Result<Vec<_>, _>>()?;
     let (first, last) = peers.first().zip(peers.last()).ok_or("no peers")?;
     last.ring(first.id(), 0)?;
-    while first.next(PATIENCE)? != tandem::IvshmemActivity::Vector(0) {}
+    while first.next(TIMEOUT)? != tandem::IvshmemActivity::Vector(0) {}
     Ok(())
 }
 
@@ -148,14 +146,14 @@ pub fn main(arguments: &[String]) -> Result {
     Ok(())
 }
 
-pub fn ten_times(runner: &Runner, section: &mut Section) -> Result {
+pub fn ten_times(context: &Context, section: &mut Section) -> Result {
     for (index, (what, usual, _)) in JOBS.into_iter().enumerate() {
-        let small = runner.pick([usual.div_ceil(16), usual, usual]);
-        let sizes = [small, small * runner.pick([2, 10, 10])];
-        runner.in_turn([3, 9], &sizes, |size| {
+        let small = context.pick([usual.div_ceil(16), usual, usual]);
+        let sizes = [small, small * context.pick([2, 10, 10])];
+        context.in_turn([3, 9], &sizes, |size| {
             let (folder, mut job) = (tempfile::tempdir()?, Command::new(std::env::current_exe()?));
             job.args([COMMAND, &index.to_string(), &size.to_string()]).current_dir(&folder);
-            let said = crate::runner::output_of(job.stderr(Stdio::inherit()))?;
+            let said = output_of(job.stderr(Stdio::inherit()))?;
             let (nanoseconds, kib) = said.split_once(' ').ok_or("a job gave no figures")?;
             let time = Duration::from_nanos(nanoseconds.parse()?).as_secs_f64() * 1000.0;
             section.record(&format!("{size} {what}, time"), "ms", Lower, time);

@@ -1,14 +1,14 @@
 //! Asynchronous page faults, on and off in turn. The swap and the cgroups are an emulated host's.
 
-use super::Job;
 use super::linux::{EXCHANGE, intervals};
-use crate::Result;
 use crate::cgroup::Cgroup;
+use crate::context::{Context, Job};
+use crate::emulated;
+use crate::error::Result;
 use crate::guest::Guest;
-use crate::report::Better::{Higher, Lower};
-use crate::report::Section;
-use crate::runner::{Runner, linux_files};
-use crate::vmm::{RAM_MIB, TANDEM, command};
+use crate::programs::{RAM_MIB, TANDEM, command, linux_files};
+use crate::results::Better::{Higher, Lower};
+use crate::results::Section;
 
 /// For each VMM: about half of its guest's RAM.
 const LIMIT_MIB: u64 = 70;
@@ -23,26 +23,27 @@ pub const JOBS: [(&str, Job); 3] = [
     ("swap-pingpong job", pingpong_job),
 ];
 
-pub fn work(runner: &Runner, section: &mut Section) -> Result {
-    runner.in_emulated_host("swap-work job", Some(SLOW_DISK), section)
+pub fn work(context: &Context, section: &mut Section) -> Result {
+    emulated::run(context, "swap-work job", Some(SLOW_DISK), section)
 }
 
-pub fn speed(runner: &Runner, section: &mut Section) -> Result {
-    let speeds = runner.pick([&[0][..], &[50, 400, 0], &[50, 150, 400, 1000, 0]]);
+pub fn speed(context: &Context, section: &mut Section) -> Result {
+    let speeds = context.pick([&[0][..], &[50, 400, 0], &[50, 150, 400, 1000, 0]]);
     speeds
         .iter()
-        .try_for_each(|&reads| runner.in_emulated_host("swap-speed job", Some(reads), section))
+        .try_for_each(|&reads| emulated::run(context, "swap-speed job", Some(reads), section))
 }
 
-pub fn pingpong(runner: &Runner, section: &mut Section) -> Result {
-    runner.in_emulated_host(
+pub fn pingpong(context: &Context, section: &mut Section) -> Result {
+    emulated::run(
+        context,
         "swap-pingpong job",
-        Some(runner.pick([0, SLOW_DISK, SLOW_DISK])),
+        Some(context.pick([0, SLOW_DISK, SLOW_DISK])),
         section,
     )
 }
 
-fn squeezed(group: &Cgroup, options: &[&str], script: &str) -> Result<Guest> {
+fn start_in_cgroup(group: &Cgroup, options: &[&str], script: &str) -> Result<Guest> {
     let [kernel, programs] = linux_files()?;
     // Read here, so that the page cache is not counted against the limit.
     std::fs::read(&kernel)?;
@@ -61,10 +62,10 @@ fn squeezed(group: &Cgroup, options: &[&str], script: &str) -> Result<Guest> {
 }
 
 /// The pages and the sums a second, for each of `steps`.
-fn pressure(runner: &Runner, switch: &str, steps: &[&str]) -> Result<Vec<[f64; 2]>> {
-    let (group, seconds) = (Cgroup::new("bench", LIMIT_MIB)?, runner.pick([1, 6, 15]));
+fn pressure(context: &Context, switch: &str, steps: &[&str]) -> Result<Vec<[f64; 2]>> {
+    let (group, seconds) = (Cgroup::new("bench", LIMIT_MIB)?, context.pick([1, 6, 15]));
     let steps = Vec::from_iter(steps.iter().map(|step| format!("{step}={seconds}"))).join(" ");
-    let mut guest = squeezed(
+    let mut guest = start_in_cgroup(
         &group,
         &["--async-pf", switch],
         &format!("./pressure {WALKED_MIB} {steps} say=done"),
@@ -77,9 +78,9 @@ fn pressure(runner: &Runner, switch: &str, steps: &[&str]) -> Result<Vec<[f64; 2
     Ok(guest.after(": ").filter_map(rates).collect())
 }
 
-fn work_job(runner: &Runner, section: &mut Section) -> Result {
-    runner.in_turn([5, 9], &["on", "off"], |switch| {
-        let [[pages, sums], [alone, _]] = pressure(runner, switch, &["both", "walk"])?[..] else {
+fn work_job(context: &Context, section: &mut Section) -> Result {
+    context.in_turn([5, 9], &["on", "off"], |switch| {
+        let [[pages, sums], [alone, _]] = pressure(context, switch, &["both", "walk"])?[..] else {
             return Err("the guest did not report both steps".into());
         };
         section.record(&format!("sums, {switch}"), "/s", Higher, sums);
@@ -93,11 +94,11 @@ fn work_job(runner: &Runner, section: &mut Section) -> Result {
     Ok(())
 }
 
-fn speed_job(runner: &Runner, section: &mut Section) -> Result {
+fn speed_job(context: &Context, section: &mut Section) -> Result {
     let reads = std::env::var("TANDEM_HOST_SWAP")?;
     let disk = if reads == "0" { "no limit".into() } else { format!("{reads} reads/s") };
-    runner.in_turn([3, 5], &["on", "off"], |switch| {
-        let [[pages, sums]] = pressure(runner, switch, &["both"])?[..] else {
+    context.in_turn([3, 5], &["on", "off"], |switch| {
+        let [[pages, sums]] = pressure(context, switch, &["both"])?[..] else {
             return Err("the guest did not report".into());
         };
         section.record(&format!("{disk}: sums, {switch}"), "/s", Higher, sums);
@@ -116,9 +117,9 @@ fn speed_job(runner: &Runner, section: &mut Section) -> Result {
 }
 
 /// The guest that answers is under pressure, and the one that asks is not.
-fn pingpong_job(runner: &Runner, section: &mut Section) -> Result {
-    let iterations = runner.pick([10, 500, 5000]);
-    runner.in_turn([3, 5], &["on", "off"], |switch| {
+fn pingpong_job(context: &Context, section: &mut Section) -> Result {
+    let iterations = context.pick([10, 500, 5000]);
+    context.in_turn([3, 5], &["on", "off"], |switch| {
         let (groups, folder) =
             ([Cgroup::new("echo", LIMIT_MIB)?, Cgroup::new("ping", 1024)?], tempfile::tempdir()?);
         let link = folder.path().join("link").to_string_lossy().into_owned();
@@ -126,12 +127,12 @@ fn pingpong_job(runner: &Runner, section: &mut Section) -> Result {
         let walk = format!(
             "./pressure {WALKED_MIB} say=full walk=10000 | (head -1 | tq cat; sleep 10000)"
         );
-        let _echo = squeezed(&groups[0], &options, &walk)?;
+        let _echo = start_in_cgroup(&groups[0], &options, &walk)?;
         let exchange = format!(
             "tq cat -l && echo {iterations} >/sys/module/mbox_pp/parameters/iterations && \
             {EXCHANGE} | sed 's/^/stamp /' && echo done"
         );
-        let mut ping = squeezed(&groups[1], &options, &exchange)?;
+        let mut ping = start_in_cgroup(&groups[1], &options, &exchange)?;
         ping.until("done")?;
         let stamps = ping.after("stamp ").map(|it| Ok(it.parse()?)).collect::<Result<Vec<_>>>()?;
         section.record_times(switch, intervals(&stamps));

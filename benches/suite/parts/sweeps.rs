@@ -5,25 +5,26 @@ use std::time::{Duration, Instant};
 
 use tandem::Mode;
 
-use super::latency::race;
-use crate::Result;
-use crate::guest::{Guest, hogs};
-use crate::report::Better::{Higher, Lower};
-use crate::report::Section;
-use crate::runner::Runner;
-use crate::vmm::{MODES, Vmm, WORKLOADS};
+use super::latency::time_round_trips;
+use crate::context::Context;
+use crate::error::Result;
+use crate::guest::{Guest, busy_loops};
+use crate::programs::{TANDEM, WORKLOADS};
+use crate::results::Better::{Higher, Lower};
+use crate::results::Section;
+use crate::vmm::{MODES, Vmm};
 
-fn modes(runner: &Runner) -> &'static [Mode] {
-    runner.pick([&[Mode::Both], &[Mode::Simple, Mode::Both], &MODES])
+fn modes(context: &Context) -> &'static [Mode] {
+    context.pick([&[Mode::Both], &[Mode::Simple, Mode::Both], &MODES])
 }
 
 /// Gives both guests each of `options`, and relates each to the first.
-fn sweep(runner: &Runner, section: &mut Section, options: &[(String, String)]) -> Result {
-    let count = runner.pick([10, 300, 2000]);
+fn sweep(context: &Context, section: &mut Section, options: &[(String, String)]) -> Result {
+    let count = context.pick([10, 300, 2000]);
     let rivals = Vec::from_iter(
-        modes(runner).iter().flat_map(|mode| options.iter().map(move |it| (mode, it))),
+        modes(context).iter().flat_map(|mode| options.iter().map(move |it| (mode, it))),
     );
-    runner.in_turn([7, 15], &rivals, |(mode, (name, option))| {
+    context.in_turn([7, 15], &rivals, |(mode, (name, option))| {
         let [ask, answer] =
             ["ask", "answer"].map(|it| format!("workload={it} count={count} {option}"));
         let times =
@@ -41,39 +42,42 @@ fn sweep(runner: &Runner, section: &mut Section, options: &[(String, String)]) -
     Ok(())
 }
 
-pub fn channels(runner: &Runner, section: &mut Section) -> Result {
-    let counts = runner.pick([&[1, 8][..], &[1, 8], &[1, 2, 4, 8]]).iter();
+pub fn channels(context: &Context, section: &mut Section) -> Result {
+    let counts = context.pick([&[1, 8][..], &[1, 8], &[1, 2, 4, 8]]).iter();
     sweep(
-        runner,
+        context,
         section,
         &Vec::from_iter(counts.map(|it| (format!("{it} in use"), format!("channels={it}")))),
     )
 }
 
-pub fn gap(runner: &Runner, section: &mut Section) -> Result {
-    let gaps = runner.pick([&[0, 10][..], &[0, 100, 1000], &[0, 10, 100, 300, 1000, 3000]]).iter();
+pub fn gap(context: &Context, section: &mut Section) -> Result {
+    let gaps = context.pick([&[0, 10][..], &[0, 100, 1000], &[0, 10, 100, 300, 1000, 3000]]).iter();
     sweep(
-        runner,
+        context,
         section,
         &Vec::from_iter(gaps.map(|us| (format!("{us} µs"), format!("gap={}", us * 1000)))),
     )
 }
 
-pub fn placement(runner: &Runner, section: &mut Section) -> Result {
+pub fn placement(context: &Context, section: &mut Section) -> Result {
     // The last CPUs, which have the least of the host's own work; with four, the event loops get two.
-    let cpus = Vec::from_iter(runner.cpus.iter().rev().take(4).map(usize::to_string));
+    let cpus = Vec::from_iter(context.cpus.iter().rev().take(4).map(usize::to_string));
     let pins = [0, 1].map(|side| {
         let own = cpus.iter().skip(side % cpus.len()).step_by(2).take((cpus.len() / 2).max(1));
         Vec::from_iter(own.cloned()).join(",")
     });
-    for (host, hog_count) in [("idle", 0), ("loaded", runner.cpus.len())] {
-        let (_hogs, mut rivals) = (hogs(hog_count)?, Vec::new());
-        for mode in modes(runner) {
+    for (host, busy_count) in [("idle", 0), ("loaded", context.cpus.len())] {
+        let (_load, mut rivals) = (busy_loops(busy_count)?, Vec::new());
+        for mode in modes(context) {
             let pinned = pins.each_ref().map(|cpus| format!("--mode {mode} --pin {cpus}"));
             rivals.push((format!("{mode}, {host}, free"), Vmm::tandem(&format!("--mode {mode}"))));
-            rivals.push((format!("{mode}, {host}, pinned"), Vmm::Tandem(pinned)));
+            rivals.push((
+                format!("{mode}, {host}, pinned"),
+                Vmm::Tandem { binary: TANDEM.into(), options: pinned },
+            ));
         }
-        race(runner, section, [5, 15], runner.pick([10, 500, 2000]), &rivals)?;
+        time_round_trips(context, section, [5, 15], context.pick([10, 500, 2000]), &rivals)?;
         for [free, pinned] in rivals.as_chunks().0 {
             section.ratio(&format!("{} p50", pinned.0), &format!("{} p50", free.0), Lower, None);
         }
@@ -92,10 +96,10 @@ fn round_trips_so_far(guest: &Guest) -> Result<u64> {
     Ok(u64::from_le_bytes(word))
 }
 
-pub fn pairs(runner: &Runner, section: &mut Section) -> Result {
-    let counts = runner.pick([&[1, 2][..], &[1, 2, 4, 8, 16], &[1, 2, 4, 8, 16]]);
-    let (name, time) = (|count| format!("pairs: {count}"), runner.pick([50, 500, 2000]));
-    runner.in_turn([3, 10], counts, |&count| {
+pub fn pairs(context: &Context, section: &mut Section) -> Result {
+    let counts = context.pick([&[1, 2][..], &[1, 2, 4, 8, 16], &[1, 2, 4, 8, 16]]);
+    let (name, time) = (|count| format!("pairs: {count}"), context.pick([50, 500, 2000]));
+    context.in_turn([3, 10], counts, |&count| {
         let vmm = Vmm::tandem("");
         let start = |_| vmm.pair(WORKLOADS, "workload=rally", "workload=answer");
         let mut pairs = (0..count).map(start).collect::<Result<Vec<_>>>()?;

@@ -1,18 +1,20 @@
-//! Results: as tables, as JSON and as CSV.
+//! What a run has measured, in the form of results.json.
+//!
+//! A report has a section for each part, a section has a row for each quantity, and a row has a
+//! value for each round.
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::Write;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::runner::Runner;
+use crate::error::Result;
 use crate::stats::{Estimate, percentile};
-use crate::{Result, plot};
 
-/// Of results.json. Fields may be added under the same version.
+/// The version of results.json. Fields may be added under the same version.
 const VERSION: u32 = 1;
+/// The unit of a row that is one row divided by another.
 pub const RATIO: &str = "×";
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -77,7 +79,8 @@ impl Section {
         self.rows.iter().find(|row| row.name == name)
     }
 
-    /// Divides round by round, so that the host's slow moments cancel. A rival that did not run gives no row.
+    /// Adds the row "`above` / `below`". It divides round by round, so that the host's slow moments
+    /// cancel. If either row is missing, as for a rival that did not run, it adds nothing.
     pub fn ratio(&mut self, above: &str, below: &str, better: Better, target: Option<f64>) {
         let Some((a, b)) = self.row(above).zip(self.row(below)) else { return };
         let ratios = Vec::from_iter(a.rounds.iter().zip(&b.rounds).map(|(a, b)| a / b));
@@ -90,7 +93,7 @@ impl Section {
         self.notes.push(format!("not run: {what}: {why}"));
     }
 
-    /// Takes in the rounds of a job that ran elsewhere.
+    /// Adds the rounds of a job that ran in an emulated host.
     pub fn merge(&mut self, other: Self, samples: Samples) {
         for Row { name, unit, better, target, rounds, .. } in other.rows {
             rounds.into_iter().for_each(|it| self.record(&name, &unit, better, it).target = target);
@@ -98,42 +101,6 @@ impl Section {
         self.host = other.host;
         self.notes.extend(other.notes);
         self.samples.extend(samples);
-    }
-}
-
-/// With three digits that count.
-pub fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0, 1.0, 0.1].iter().filter(|&&limit| value.abs() < limit).count();
-    format!("{value:.decimals$}")
-}
-
-impl fmt::Display for Section {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: {} ({})", self.name, self.title, self.host)?;
-        let width = self.rows.iter().map(|row| row.name.chars().count()).max().unwrap_or(0);
-        for Row { name, unit, better, target, estimate, rounds } in &self.rows {
-            let [median, low, high] = [estimate.median, estimate.low, estimate.high].map(figure);
-            let spread = format!("{low}–{high}, n={}", rounds.len());
-            let verdict = target.map(|target| {
-                let (word, best, meets): (_, _, fn(&f64, &f64) -> bool) = match better {
-                    Better::Lower => ("at most", estimate.low, f64::le),
-                    Better::Higher => ("at least", estimate.high, f64::ge),
-                };
-                let verdict = match [estimate.median, best].map(|it| meets(&it, &target)) {
-                    [true, _] => "met",
-                    [_, true] => "missed, within the noise",
-                    _ => "missed",
-                };
-                format!("{word} {}: {verdict}", figure(target))
-            });
-            let line = format!(
-                "  {name:<width$} {median:>9} {unit:<5} {spread:<22} {}",
-                verdict.unwrap_or_default()
-            );
-            writeln!(f, "{}", line.trim_end())?;
-        }
-        self.notes.iter().try_for_each(|note| writeln!(f, "  {note}"))?;
-        self.failed.iter().try_for_each(|why| writeln!(f, "  FAILED: {why}"))
     }
 }
 
@@ -147,13 +114,6 @@ pub struct HostDescription {
     pub settings: BTreeMap<String, String>,
 }
 
-impl fmt::Display for HostDescription {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: {} CPUs, {}, Linux {}", self.kind, self.cpus, self.cpu, self.kernel)?;
-        self.settings.iter().try_for_each(|(name, value)| writeln!(f, "  {name}: {value}"))
-    }
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     version: u32,
@@ -165,27 +125,19 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(runner: &Runner) -> Self {
-        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        let cpus = read("/proc/cpuinfo");
-        let cpu = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-        let settings = runner.host.iter().flat_map(|host| &host.settings);
+    /// A report with no sections yet, dated now.
+    pub fn new(size: String, host: HostDescription) -> Self {
         Self {
             version: VERSION,
             tandem: env!("CARGO_PKG_VERSION").into(),
             date: humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
-            size: format!("{:?}", runner.size).to_lowercase(),
-            host: HostDescription {
-                kind: runner.kind(),
-                cpu: cpu.map_or("an unknown CPU", |it| it.1).into(),
-                cpus: runner.cpus.len(),
-                kernel: read("/proc/sys/kernel/osrelease").trim().into(),
-                settings: settings.map(|it| (it.name.into(), it.value.clone())).collect(),
-            },
+            size,
+            host,
             sections: Vec::new(),
         }
     }
 
+    /// Reads the results.json of an earlier run.
     pub fn load(path: &Path) -> Result<Self> {
         let parse = || -> Result<Self> {
             let text = std::fs::read_to_string(path)?;
@@ -199,31 +151,5 @@ impl Report {
             }
         };
         parse().map_err(|error| format!("cannot compare with {}: {error}", path.display()).into())
-    }
-
-    /// Writes the JSON, the CSV, and the plot of the last section.
-    pub fn save(&self, folder: &Path) -> Result {
-        let write = || -> Result {
-            std::fs::write(
-                folder.join("results.json"),
-                serde_json::to_string_pretty(self)? + "\n",
-            )?;
-            let mut csv =
-                std::io::BufWriter::new(std::fs::File::create(folder.join("samples.csv"))?);
-            writeln!(csv, "part,series,round,nanoseconds")?;
-            for Section { name, samples, .. } in &self.sections {
-                for (series, rounds) in samples {
-                    for (round, times) in rounds.iter().enumerate() {
-                        times
-                            .iter()
-                            .try_for_each(|it| writeln!(csv, "{name},\"{series}\",{round},{it}"))?;
-                    }
-                }
-            }
-            csv.flush()?;
-            let last = self.sections.last().filter(|section| !section.samples.is_empty());
-            last.map_or(Ok(()), |it| plot::draw(it, &folder.join(&it.name).with_extension("svg")))
-        };
-        write().map_err(|error| format!("cannot write to {}: {error}", folder.display()).into())
     }
 }

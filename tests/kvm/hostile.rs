@@ -2,7 +2,7 @@
 //! peers that misbehave while they join.
 
 use std::io::Write;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -12,7 +12,7 @@ use tandem_link::{Event, JoinDeadline, Membership, Request};
 
 use crate::support::mailbox::End;
 use crate::support::process::{Finished, Process, TANDEM, command, tandem};
-use crate::support::puppet::{POWER_OFF, PUPPET, poke};
+use crate::support::puppet::{POWER_OFF, PUPPET, Verb, poke};
 use crate::support::{MODES, Scratch, assert_has, eventually};
 
 const CHAOS: &str = concat!(env!("OUT_DIR"), "/chaos.elf");
@@ -68,6 +68,19 @@ fn chaos(mode: Mode, more: &[&str], end: impl FnOnce(&mut Process)) -> Finished 
     })
 }
 
+/// A timeout that passes during the set-up shows nothing, and a busy host can make the set-up
+/// long. So this tries longer ones, until one ends a guest that has run beside its peer.
+#[track_caller]
+fn times_out_while_it_runs(run: impl Fn(&str) -> Finished) {
+    let guest_ran = |timeout| {
+        let finished = run(timeout);
+        finished.assert_ended(124, "timeout");
+        let result = &finished.result;
+        result["port_exits"].as_u64() > Some(0) && result["mailboxes"][0]["peer_attached"] == true
+    };
+    assert!(["0.5", "4", "30"].into_iter().any(guest_ran), "no guest ran before its timeout");
+}
+
 #[test]
 fn the_vmm_outlives_random_accesses_from_four_vcpus_and_says_nothing_of_them() {
     for mode in MODES {
@@ -80,7 +93,7 @@ fn the_vmm_outlives_random_accesses_from_four_vcpus_and_says_nothing_of_them() {
         let sent = &finished.result["mailboxes"][0]["signals_sent_by_vmm"];
         assert!(mode == Mode::Both || sent.as_u64() > Some(0), "no access reached the mailbox");
     }
-    chaos(Mode::Both, &["--timeout", "0.5"], |_| {}).assert_ended(124, "timeout");
+    times_out_while_it_runs(|timeout| chaos(Mode::Both, &["--timeout", timeout], |_| {}));
 }
 
 #[test]
@@ -94,17 +107,34 @@ fn a_flood_of_signals_leaves_the_guest_running_and_the_timeout_in_force() {
             eventually("interrupts come", || end.guest.counts()[0] > 0);
             end.guest.0.signal(Signal::SIGTERM);
             assert_eq!(end.guest.0.finish().stderr, "tandem: ended by SIGTERM\n");
-            let arguments = [
-                "--mbox-peer",
-                &scratch.path("link"),
-                "--mode",
-                &mode.to_string(),
-                "--timeout",
-                "0.2",
-            ];
-            Process::guest(PUPPET, &arguments).finish().assert_ended(124, "timeout");
+            let (link, mode) = (scratch.path("link"), mode.to_string());
+            times_out_while_it_runs(|timeout| {
+                let arguments = ["--mbox-peer", &link, "--mode", &mode, "--timeout", timeout];
+                Process::guest(PUPPET, &arguments).finish()
+            });
         });
     }
+}
+
+/// An eventfd's `count` in hexadecimal, or its `id`, which is the same in every process.
+fn eventfd_field(pid: u32, fd: i32, field: &str) -> Option<String> {
+    let info = std::fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).ok()?;
+    let value = info.lines().find_map(|line| line.strip_prefix(&format!("eventfd-{field}:")))?;
+    Some(value.trim().into())
+}
+
+/// Whether a thread of `vmm` sleeps in a write to the eventfd with this `id`.
+fn is_blocked_writing(vmm: &Process, id: &str) -> bool {
+    let pid = vmm.child.id();
+    let written_eventfd = |thread: std::fs::DirEntry| {
+        // The file has the number of the call and its arguments, or else the word "running".
+        let call = std::fs::read_to_string(thread.path().join("syscall")).ok()?;
+        let arguments = call.strip_prefix(&format!("{} 0x", nix::libc::SYS_write))?;
+        let fd = i32::from_str_radix(arguments.split(' ').next()?, 16).ok()?;
+        eventfd_field(pid, fd, "id")
+    };
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    threads.flatten().filter_map(written_eventfd).any(|written| written == id)
 }
 
 #[test]
@@ -122,7 +152,19 @@ fn full_counters_and_blocking_flags_on_every_eventfd_stop_neither_delivery_nor_a
         }
         end.open([0], 1);
         eventually("the held event comes", || end.guest.counts()[0] > 0);
-        end.guest.begin(crate::support::puppet::Verb::Ping, end.bars[5], 1000);
+
+        // The stop must come after the guest's ring has met the full counter.
+        let doorbell = peer.incoming(Event::Data(0)).as_fd().as_raw_fd();
+        let about_doorbell = |field| eventfd_field(std::process::id(), doorbell, field).unwrap();
+        assert_eq!(about_doorbell("count"), "fffffffffffffffe");
+        end.guest.begin(Verb::Ping, end.bars[5], 1000);
+        if mode == Mode::Both {
+            // KVM rings an ioeventfd without waiting, and the counter overflows.
+            eventually("KVM rings", || about_doorbell("count") == "ffffffffffffffff");
+        } else {
+            let id = about_doorbell("id");
+            eventually("the VMM blocks in its ring", || is_blocked_writing(&end.guest.0, &id));
+        }
         end.guest.0.signal(Signal::SIGTERM);
         end.guest.0.finish().assert_ended(143, "signal");
     }

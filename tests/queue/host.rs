@@ -1,6 +1,7 @@
 //! `HostPeer` and `IvshmemPeer` as ends of a queue.
 
-use std::time::Duration;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use tandem::queue::{Error, Policy, Poller, Queue};
 use tandem::{Broker, ErrorKind, HostPeer, Ivshmem, IvshmemPeer, Link};
@@ -17,18 +18,66 @@ fn take(queue: &mut Queue, timeout: Duration) -> Result<Vec<u8>, Error> {
     queue.receive(&mut [0; 64], timeout).map(|message| message.to_vec())
 }
 
-/// The blocked call and the death race, and either order must do.
-fn blocked_until_death<T: Send>(call: impl FnOnce() -> T + Send, dying: impl Sized) -> T {
+/// Whether a thread of this process sleeps in the kernel, and its CPU time in hundredths of a
+/// second. `None` once it has ended.
+fn thread_state(thread: i32) -> Option<(bool, u64)> {
+    let stat = std::fs::read_to_string(format!("/proc/self/task/{thread}/stat")).ok()?;
+    let fields = Vec::from_iter(stat.rsplit_once(") ")?.1.split(' '));
+    let [user, system] = [11, 12].map(|index| fields[index].parse::<u64>().unwrap());
+    Some((fields[0] == "S", user + system))
+}
+
+/// Runs `call` in a thread, and runs `wake` only once that call is waiting. Fails if it returns
+/// before then.
+#[track_caller]
+fn while_it_waits<T: Send>(call: impl FnOnce() -> T + Send, wake: impl FnOnce()) -> T {
+    // An end that polls never sleeps. Nothing but its polling takes this much CPU time.
+    const POLLING_TIME: u64 = 3;
+
+    let caller_id = AtomicI32::new(0);
     std::thread::scope(|scope| {
-        let blocked = scope.spawn(call);
-        drop(dying);
-        blocked.join().unwrap()
+        let caller = scope.spawn(|| {
+            caller_id.store(nix::unistd::gettid().as_raw(), SeqCst);
+            call()
+        });
+        let is_waiting = |(is_asleep, cpu_time)| is_asleep || cpu_time >= POLLING_TIME;
+        let deadline = Instant::now() + PATIENCE;
+        while !thread_state(caller_id.load(SeqCst)).is_some_and(is_waiting) {
+            assert!(!caller.is_finished(), "the call returned without waiting");
+            assert!(Instant::now() < deadline, "the call never began to wait");
+            std::thread::yield_now();
+        }
+        wake();
+        caller.join().unwrap()
     })
+}
+
+/// Whether the other end dies before a call begins, or while that call waits.
+#[derive(Clone, Copy)]
+enum Death {
+    Before,
+    During,
+}
+
+impl Death {
+    #[track_caller]
+    fn meets<T: Send>(self, call: impl FnOnce() -> T + Send, dying: impl Sized) -> T {
+        match self {
+            Self::Before => {
+                drop(dying);
+                call()
+            }
+            Self::During => while_it_waits(call, || drop(dying)),
+        }
+    }
 }
 
 #[test]
 fn a_death_ends_a_blocked_call_once_and_a_successor_goes_on_where_it_stopped() {
-    for policy in [Policy::Interrupts, Policy::Polling, Policy::default()] {
+    let policies = [Policy::Interrupts, Policy::Polling, Policy::default()];
+    for (policy, death) in
+        policies.into_iter().flat_map(|it| [(it, Death::Before), (it, Death::During)])
+    {
         let link = Link::local();
         let [survivor, mortal] = pair(&link);
         let (mut ours, mut theirs) = (survivor.queue(3).unwrap(), mortal.queue(3).unwrap());
@@ -40,7 +89,7 @@ fn a_death_ends_a_blocked_call_once_and_a_successor_goes_on_where_it_stopped() {
         std::mem::forget(theirs);
 
         let calls = || [take(&mut ours, PATIENCE), take(&mut ours, PATIENCE)];
-        let results = blocked_until_death(calls, mortal);
+        let results = death.meets(calls, mortal);
         assert_eq!(results, [Ok(b"last words".to_vec()), Err(Error::PeerGone)]);
 
         let successor = HostPeer::join(&link).unwrap();
@@ -51,7 +100,7 @@ fn a_death_ends_a_blocked_call_once_and_a_successor_goes_on_where_it_stopped() {
         assert_eq!(take(&mut ours, NOW).unwrap(), b"again");
 
         while ours.send(&[0; 1000], NOW).is_ok() {}
-        let full = blocked_until_death(|| ours.send(&[0; 1000], PATIENCE), theirs);
+        let full = death.meets(|| ours.send(&[0; 1000], PATIENCE), theirs);
         assert_eq!(tandem::Error::from(full.unwrap_err()).kind(), ErrorKind::PeerGone);
     }
 }
@@ -78,15 +127,13 @@ fn one_poller_sleeps_on_queues_of_two_links_and_hears_of_a_death() {
     let ([near, far], [near_too, far_too]) = (pair(&Link::local()), pair(&Link::local()));
     let mut queues = [near.queue(0), near.queue(1), near_too.queue(0)].map(Result::unwrap);
     let (mut poller, mut sender) = (Poller::new(Policy::Interrupts), far.queue(1).unwrap());
-    std::thread::scope(|scope| {
-        scope.spawn(|| sender.send(b"x", NOW).unwrap());
-        assert_eq!(poller.next(&mut queues, PATIENCE), Ok(1));
-    });
+    let send = || sender.send(b"x", NOW).unwrap();
+    assert_eq!(while_it_waits(|| poller.next(&mut queues, PATIENCE), send), Ok(1));
     // That queue stays busy.
     drop(far_too);
-    let deadline = std::time::Instant::now() + PATIENCE;
+    let deadline = Instant::now() + PATIENCE;
     while poller.next(&mut queues, PATIENCE) != Ok(2) {
-        assert!(std::time::Instant::now() < deadline);
+        assert!(Instant::now() < deadline);
     }
     assert_eq!(take(&mut queues[2], NOW), Err(Error::PeerGone));
 }
@@ -129,12 +176,10 @@ fn ivshmem_peers_exchange_messages_and_see_a_death() {
     let [zero, one] = [(); 2].map(|()| IvshmemPeer::join(&server).unwrap());
     assert_eq!(zero.queue(1, 2).unwrap_err().kind(), ErrorKind::Config);
     let (mut ours, mut theirs) = (zero.queue(1, 1).unwrap(), one.queue(0, 1).unwrap());
-    std::thread::scope(|scope| {
-        scope.spawn(|| theirs.send(b"hello", NOW).unwrap());
-        assert_eq!(take(&mut ours, PATIENCE).unwrap(), b"hello");
-    });
+    let send = || theirs.send(b"hello", NOW).unwrap();
+    assert_eq!(while_it_waits(|| take(&mut ours, PATIENCE), send).unwrap(), b"hello");
     std::mem::forget(theirs);
-    assert_eq!(blocked_until_death(|| take(&mut ours, PATIENCE), one), Err(Error::PeerGone));
+    assert_eq!(Death::During.meets(|| take(&mut ours, PATIENCE), one), Err(Error::PeerGone));
 }
 
 #[test]
@@ -145,12 +190,7 @@ fn an_ivshmem_peer_waits_for_a_vector_that_the_server_has_yet_to_send() {
     let folder = tempfile::tempdir().unwrap();
     let listener = std::os::unix::net::UnixListener::bind(folder.path().join("server")).unwrap();
     let server = tandem::Ivshmem::socket(folder.path().join("server")).vectors(2);
-    let (joined, has_joined) = std::sync::mpsc::channel();
-    let peer = std::thread::spawn(move || {
-        let peer = tandem::IvshmemPeer::join(&server).unwrap();
-        joined.send(()).unwrap();
-        peer.ring(0, 1)
-    });
+    let joining = std::thread::spawn(move || IvshmemPeer::join(&server).unwrap());
     let (memory, (stream, _)) = (tempfile::tempfile().unwrap(), listener.accept().unwrap());
     memory.set_len(4096).unwrap();
     let vectors = [(); 2].map(|()| EventFd::new(0).unwrap());
@@ -161,10 +201,11 @@ fn an_ivshmem_peer_waits_for_a_vector_that_the_server_has_yet_to_send() {
     {
         send(number, fds);
     }
-    has_joined.recv().unwrap();
-    // Time for the ring to fail, if it does not wait.
-    std::thread::sleep(std::time::Duration::from_millis(20));
-    send(0, &[vectors[1].as_raw_fd()]);
-    peer.join().unwrap().unwrap();
+    let peer = joining.join().unwrap();
+    // This shows that the peer has read all that was sent, so the next ring has nothing to wait
+    // for but its vector.
+    peer.ring(0, 0).unwrap();
+    let send_the_vector = || _ = send(0, &[vectors[1].as_raw_fd()]);
+    while_it_waits(|| peer.ring(0, 1), send_the_vector).unwrap();
     assert_eq!(vectors[1].read().unwrap(), 1);
 }

@@ -1,4 +1,4 @@
-//! `scripts/with-kvm` and `scripts/build-guest`.
+//! `scripts/with-kvm`, `scripts/build-guest` and `scripts/build-released`.
 
 mod support;
 
@@ -52,6 +52,72 @@ fn with_kvm_passes_everything_through() {
     assert_eq!((temporary.names().len(), marked_processes(&temporary.path(""))), (0, 0));
 }
 
+/// Names directly in /tmp that no other program has, removed after the test.
+struct NamesInTmp(tempfile::TempDir);
+
+impl NamesInTmp {
+    fn path(&self, ending: &str) -> String {
+        format!("{}{ending}", self.0.path().display())
+    }
+
+    /// The ending of each name that exists, sorted. The folder that reserves the names has none.
+    fn endings(&self) -> Vec<String> {
+        let ending = |entry: std::fs::DirEntry| {
+            Some(entry.path().to_str()?.strip_prefix(&self.path("."))?.to_owned())
+        };
+        let mut endings =
+            Vec::from_iter(std::fs::read_dir("/tmp").unwrap().flatten().filter_map(ending));
+        endings.sort();
+        endings
+    }
+}
+
+impl Drop for NamesInTmp {
+    fn drop(&mut self) {
+        for ending in self.endings() {
+            let path = self.path(&format!(".{ending}"));
+            let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
+        }
+    }
+}
+
+#[test]
+#[ignore = "boots the emulated host; scripts/test runs it"]
+fn with_kvm_has_sockets_in_tmp_and_shares_the_files_there() {
+    const SCRIPT: &str = r#"
+        set -e
+        for socket in "$1.socket" "$1.outside"; do
+            "$0" peer "$socket" echo --count 1 &
+            "$0" peer "$socket" send 0 0xcafe --reply
+            wait $!
+        done
+        echo more >>"$1.changed"
+        mv "$1.old" "$1.renamed"
+        ln -sf "$1.renamed" "$1.link"
+        mkdir "$1.new folder" && echo new >"$1.new folder/file"
+        mkfifo "$1.fifo"
+        echo at once >"$1/file"
+        echo written
+        read -r _"#;
+    let tmp = NamesInTmp(tempfile::tempdir_in("/tmp").unwrap());
+    let read = |ending| std::fs::read_to_string(tmp.path(ending)).unwrap();
+    std::fs::write(tmp.path(".changed"), "first\n").unwrap();
+    std::fs::write(tmp.path(".old"), "moved\n").unwrap();
+    std::os::unix::fs::symlink(tmp.path(".changed"), tmp.path(".link")).unwrap();
+    // Nobody in the emulated host listens here, so Tandem replaces this socket there.
+    let _outside = std::os::unix::net::UnixListener::bind(tmp.path(".outside")).unwrap();
+
+    let mut process = Process::spawn(&mut emulated(&["sh", "-c", SCRIPT, TANDEM, &tmp.path("")]));
+    assert_eq!(process.stdout.until("written\n"), "0xcafe\n0xcafe\n");
+    assert_eq!(read("/file"), "at once\n");
+    process.send("\n");
+    process.finish().assert_status(0);
+
+    assert_eq!(tmp.endings(), ["changed", "link", "new folder", "outside", "renamed"]);
+    let files = [".changed", ".renamed", ".link", ".new folder/file"].map(read);
+    assert_eq!(files, ["first\nmore\n", "moved\n", "moved\n", "new\n"]);
+}
+
 #[test]
 #[ignore = "boots the emulated host; scripts/test runs it"]
 fn with_kvm_leaves_no_process_when_it_is_killed() {
@@ -82,6 +148,21 @@ fn with_kvm_gives_a_terminal_for_a_terminal() {
     terminal.press("9\r");
     assert_has(&process.finish().assert_status(9).stderr, "err");
     assert!(terminal.is_restored());
+}
+
+#[test]
+fn build_released_says_so_when_the_history_lacks_the_commit() {
+    let export = Scratch::new();
+    std::fs::create_dir_all(export.path("scripts/lib")).unwrap();
+    for name in ["scripts/build-released", "scripts/lib/common.sh"] {
+        std::fs::copy(format!("{}/{name}", env!("CARGO_MANIFEST_DIR")), export.path(name)).unwrap();
+    }
+    let mut script = command("bash", &[&export.path("scripts/build-released")]);
+    // Git must not find a checkout that the temporary folder happens to be in.
+    script.env("TANDEM_CACHE", export.path("cache")).env("GIT_DIR", export.path(".git"));
+    let finished = Process::spawn(&mut script).finish();
+    assert_has(&finished.assert_status(3).stderr, "is not in the history");
+    assert_eq!(finished.text(), "");
 }
 
 #[test]

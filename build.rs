@@ -9,6 +9,7 @@ fn main() {
         // The published package has no tests.
         if std::path::Path::new("tests/guest").exists() {
             build_guest("tests/guest/chaos.c", "chaos.elf");
+            build_guest("tests/guest/node.c", "node.elf");
             build_guest("tests/guest/puppet.c", "puppet.elf");
             build_guest("tests/guest/ivshmem/exchange.c tests/guest/ivshmem/x86.c", "exchange.elf");
             build_guest(&format!("{KIT} benches/guest/workloads.c"), "workloads.elf");

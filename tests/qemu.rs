@@ -3,10 +3,9 @@
 mod support;
 
 use support::process::{Process, command};
-use support::{MODES, Scratch, assert_has};
+use support::{EXCHANGE, MODES, Scratch, assert_has, prepared};
 use tandem::Broker;
 
-const EXCHANGE: &str = concat!(env!("OUT_DIR"), "/exchange.elf");
 const FREESTANDING: &str = "-O2 -Wall -Wextra -Werror -ffreestanding -nostdlib -static -fno-pic -no-pie \
     -mgeneral-regs-only -fno-stack-protector -Iguest/bare -Iguest/include -Wl,--build-id=none";
 
@@ -66,13 +65,7 @@ fn one_binary_exchanges_with_qemu_on_tcg() {
 #[test]
 #[ignore = "needs QEMU; scripts/test runs it"]
 fn an_aarch64_guest_exchanges_with_ours() {
-    let scratch = Scratch::new();
-    let kernel = scratch.path("aarch64.elf");
-    let sources = "tests/guest/ivshmem/exchange.c tests/guest/ivshmem/aarch64.c";
-    let compiler = format!(
-        "aarch64-linux-gnu-gcc {FREESTANDING} -mstrict-align -Wl,-Ttext=0x40200000,-N,--no-warn-rwx-segments {sources}"
-    );
-    spawn(&compiler, &["-o", &kernel]).finish().assert_status(0);
+    let kernel = prepared("ARM_EXCHANGE");
     exchange_with(
         "aarch64 -machine virt,highmem=off,gic-version=2 -cpu cortex-a53",
         &kernel,

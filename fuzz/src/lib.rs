@@ -11,6 +11,7 @@ mod pci;
 mod queue;
 mod share;
 mod sockets;
+mod system_file;
 mod virtio;
 
 pub use channels::{control, exec_channel};
@@ -20,6 +21,7 @@ pub use pci::{ivshmem_registers, msix, pci_config};
 pub use queue::queue;
 pub use share::share;
 pub use sockets::{ivshmem_protocol, link_greeting};
+pub use system_file::system_file;
 pub use virtio::virtio;
 
 #[cfg(test)]
@@ -55,5 +57,6 @@ mod tests {
         exec_channel: 1000,
         queue: 3000,
         kernel: 2000,
+        system_file: 3000,
     }
 }

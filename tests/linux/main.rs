@@ -13,4 +13,5 @@ mod shell;
 mod stock;
 #[path = "../support/mod.rs"]
 mod support;
+mod system;
 mod tuning;

@@ -5,6 +5,8 @@ pub mod cgroup;
 pub mod mailbox;
 pub mod process;
 pub mod puppet;
+pub mod restarts;
+pub mod system;
 pub mod terminal;
 
 use std::time::{Duration, Instant};
@@ -69,6 +71,7 @@ pub fn without_pvh_note(elf: &str) -> Vec<u8> {
 }
 
 pub const PROBE: &str = concat!(env!("OUT_DIR"), "/probe.elf");
+pub const EXCHANGE: &str = concat!(env!("OUT_DIR"), "/exchange.elf");
 pub const WORKLOADS: &str = concat!(env!("OUT_DIR"), "/workloads.elf");
 /// The probe's untimed round trips.
 pub const WARM_UP: u64 = 500;

@@ -62,11 +62,17 @@ impl Output {
     /// Returns the text before `text`, and moves past it.
     #[track_caller]
     pub fn until(&mut self, text: &str) -> String {
-        let find =
-            |unread: &[u8], _| unread.windows(text.len()).position(|at| at == text.as_bytes());
-        let taken = self
-            .take(&format!("{text:?}"), |unread, closed| Some(find(unread, closed)? + text.len()));
-        String::from_utf8_lossy(&taken[..taken.len() - text.len()]).replace('\r', "")
+        String::from_utf8_lossy(&self.until_bytes(text.as_bytes())).replace('\r', "")
+    }
+
+    /// Returns the bytes before `end`, and moves past it.
+    #[track_caller]
+    pub fn until_bytes(&mut self, end: &[u8]) -> Vec<u8> {
+        let find = |unread: &[u8]| unread.windows(end.len()).position(|at| at == end);
+        let what = format!("\"{}\"", end.escape_ascii());
+        let mut taken = self.take(&what, |unread, _| Some(find(unread)? + end.len()));
+        taken.truncate(taken.len() - end.len());
+        taken
     }
 
     #[track_caller]
@@ -154,7 +160,8 @@ impl Process {
         Self::spawn_in(&mut command, scratch)
     }
 
-    fn spawn_in(command: &mut Command, scratch: Scratch) -> Self {
+    /// A file `result` in `scratch` becomes [`Finished::result`].
+    pub fn spawn_in(command: &mut Command, scratch: Scratch) -> Self {
         let mut child = command.spawn().unwrap();
         let nothing = || Output::collect(std::io::empty());
         let stdout = child.stdout.take().map_or_else(nothing, Output::collect);
@@ -173,6 +180,24 @@ impl Process {
     /// A file of /proc/PID.
     pub fn proc(&self, name: &str) -> String {
         std::fs::read_to_string(format!("/proc/{}/{name}", self.child.id())).unwrap()
+    }
+
+    /// Descriptors, threads, and KiB of memory that is no file's.
+    pub fn held(&self) -> [usize; 3] {
+        let count =
+            |name| std::fs::read_dir(format!("/proc/{}/{name}", self.child.id())).unwrap().count();
+        let status = self.proc("status");
+        let memory = status.split_once("RssAnon:").and_then(|it| it.1.split_whitespace().next());
+        [count("fd"), count("task"), memory.unwrap().parse().unwrap()]
+    }
+
+    /// Compares with what [`Self::held`] gave earlier.
+    #[track_caller]
+    pub fn assert_holds_no_more_than(&self, [descriptors, threads, memory]: [usize; 3]) {
+        eventually("the descriptors and threads are no more", || {
+            self.held()[0] <= descriptors && self.held()[1] <= threads
+        });
+        assert!(self.held()[2] <= memory + 256, "{memory} KiB became {}", self.held()[2]);
     }
 
     /// A file of /proc for the thread called `thread`, if there is one.

@@ -11,6 +11,7 @@
 //! - `floor` is the least VMM that can run the probe.
 //! - `guest` is a VMM's process and its output.
 //! - `programs` names the binaries and the guests.
+//! - `node` writes system files.
 //! - `cgroup` limits a process's memory.
 //! - `compare` judges a run against a saved one.
 //! - `files` saves the results, `plot` draws them, and `table` prints them.
@@ -27,6 +28,8 @@ mod error;
 mod files;
 mod floor;
 mod guest;
+#[path = "../../tests/support/node.rs"]
+mod node;
 mod parts;
 mod plot;
 mod programs;

@@ -125,7 +125,7 @@ static void obey(const char *word)
 		for (unsigned slot = number(rest);;)
 			write32(mailbox(slot) + TANDEM_DATA(0), receive(slot));
 	} else if ((rest = after(word, "boots:"))) {
-		uint32_t boots = ++*(volatile uint32_t *)pci_bar(1, TANDEM_BAR_SHM);
+		uint32_t boots = __atomic_add_fetch((uint32_t *)pci_bar(1, TANDEM_BAR_SHM), 1, __ATOMIC_SEQ_CST);
 
 		say_number("boot ", boots);
 		if (boots < number(rest))

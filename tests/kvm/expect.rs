@@ -1,7 +1,7 @@
 //! Firmware that is judged by its console or by its status.
 
+use crate::support::node::NODE;
 use crate::support::process::{Finished, Process, tandem};
-use crate::support::system::NODE;
 use crate::support::{Scratch, assert_has, junit_cases};
 
 fn run(script: &str, options: &str) -> Finished {

@@ -8,10 +8,11 @@ use tandem::{
 };
 
 use crate::support::mailbox::End;
+use crate::support::node::{NODE, node};
 use crate::support::process::{Process, TANDEM, command, tandem};
 use crate::support::puppet::{PUPPET, PVPANIC, Puppet, Verb, order, poke};
 use crate::support::restarts::restart_under_traffic;
-use crate::support::system::{NODE, Project, node};
+use crate::support::system::Project;
 use crate::support::{MODES, PATIENCE, Scratch, assert_has, eventually};
 
 #[test]
@@ -86,9 +87,9 @@ fn both_ends_restart_at_once_and_the_memory_outlives_them() {
     let finished =
         Project::new(&format!("{}[link.l]\nguests = ['a', 'b']", tables.concat())).run(&[]);
     let boots = ["a", "b"].map(|name| finished.result["guests"][name]["boots"].as_u64().unwrap());
-    // Each counts in the same word, without a lock, and both must see it reach 40.
+    // Both count in the same word: one stops at 40, and the other at 41.
     finished.assert_ended(0, "expected");
-    assert!(boots[0] + boots[1] >= 41 && boots.iter().all(|&count| count <= 41), "{boots:?}");
+    assert_eq!(boots[0] + boots[1], 41);
 }
 
 #[test]
@@ -164,7 +165,7 @@ fn a_restart_boots_the_file_of_the_start_and_refuses_one_that_was_overwritten() 
 fn a_guest_that_waits_for_its_reader_restarts_and_loses_no_output() {
     let guest = Guest::builder(PUPPET).lossless_console(true).start().unwrap();
     guest.type_text(order(Verb::Flood, 0, 0, u64::MAX)).unwrap();
-    eventually("the console is full", || guest.vcpu_registers()[0].is_empty());
+    eventually("the console is full", || guest.vcpu_registers().iter().any(|it| it.is_empty()));
     guest.restart().unwrap();
     let mut all = Vec::new();
     while !all.ends_with(b"puppet\n") || all.len() < 64 << 10 {

@@ -7,8 +7,9 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tandem::{ErrorKind, Guest, Outcome, Process, System, SystemLink};
 
+use crate::support::node::{NODE, node, ring};
 use crate::support::process::{TANDEM, tandem};
-use crate::support::system::{NODE, Project, node, ring};
+use crate::support::system::Project;
 use crate::support::{EXCHANGE, PATIENCE, Scratch, assert_has, eventually, junit_cases};
 
 fn shell(name: &str, script: &str, more: &str) -> String {
@@ -264,7 +265,7 @@ fn the_library_builds_a_system_or_reads_one_and_gives_its_verdict() {
         (&Outcome::Served, 2)
     );
 
-    let project = Project::new(&crate::support::system::node("only", "say:hm crash", ""));
+    let project = Project::new(&crate::support::node::node("only", "say:hm crash", ""));
     let verdict = System::from_file(project.folder.path("tandem.toml")).unwrap().run().unwrap();
     assert_eq!((verdict.failed_member.as_deref(), verdict.exit_status()), (Some("only"), 123));
     assert_eq!(verdict.members[0].console, "hm\n");

@@ -1,7 +1,8 @@
 //! The system file as people type it, and as they mistype it.
 
+use crate::support::node::{NODE, node};
 use crate::support::process::tandem;
-use crate::support::system::{NODE, Project, node};
+use crate::support::system::Project;
 use crate::support::{Scratch, assert_has, junit_cases};
 
 const CLEAN: &str = r#"version = 1

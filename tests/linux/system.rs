@@ -5,8 +5,9 @@ use std::os::unix::fs::symlink;
 use tandem::{ErrorKind, Guest, OnReset, Pair};
 
 use crate::shell::built;
+use crate::support::node::NODE;
 use crate::support::process::tandem;
-use crate::support::system::{NODE, Project};
+use crate::support::system::Project;
 use crate::support::{EXCHANGE, PATIENCE, Scratch, assert_has, prepared};
 
 /// The example of the manual, with `right` changed to `wrong`, among the files that it names.

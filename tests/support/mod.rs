@@ -3,6 +3,7 @@
 
 pub mod cgroup;
 pub mod mailbox;
+pub mod node;
 pub mod process;
 pub mod puppet;
 pub mod restarts;

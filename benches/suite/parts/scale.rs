@@ -22,7 +22,7 @@ const PEERS: &str = "peers of a broker";
 type SizedJob = fn(u64) -> Result;
 
 /// What each job counts, its usual size, and the job.
-const JOBS: [(&str, u64, SizedJob); 10] = [
+const JOBS: [(&str, u64, SizedJob); 11] = [
     ("vCPUs", 4, |count| probe(&format!("--cpus {count}"))),
     ("MiB of RAM", 256, |size| probe(&format!("--memory {size}"))),
     ("MiB of shared memory", 2, shared_memory),
@@ -34,6 +34,7 @@ const JOBS: [(&str, u64, SizedJob); 10] = [
     ("traced round trips", 500, traced),
     ("control requests", 200, control),
     ("guests in one process", 8, guests),
+    ("guests in a ring", 3, ring),
     (PEERS, 8, peers),
 ];
 
@@ -115,6 +116,13 @@ fn guests(count: u64) -> Result {
         vm.stats();
     }
     Ok(())
+}
+
+/// `tandem run`, until a word has gone round once.
+fn ring(count: u64) -> Result {
+    let tables = crate::node::ring(usize::try_from(count)?.max(2), 1);
+    std::fs::write("tandem.toml", format!("version = 1\n{tables}"))?;
+    run(command(TANDEM, "run"))
 }
 
 fn peers(count: u64) -> Result {

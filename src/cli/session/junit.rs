@@ -34,7 +34,9 @@ pub(super) fn report(
     }
     // A system file that cannot be read has no members, and a report without cases would be green.
     if cases.is_empty() {
-        cases.push(TestCase::new("system", failure(&verdict.outcome, &verdict.to_string(), "")));
+        let mut case = TestCase::new("system", failure(&verdict.outcome, &verdict.to_string(), ""));
+        case.set_system_out("").set_system_err("");
+        cases.push(case);
     }
     let mut suite = TestSuite::new(suite_name);
     for mut case in cases {

@@ -1,4 +1,4 @@
-//! Takes a guest's access to the device at its address.
+//! The port I/O and MMIO bus: dispatches each guest access to the device at its address.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,9 +18,9 @@ pub enum Space {
 
 /// A range of registers. An access may have any width and may run past the range's end.
 pub trait Device: Send + Sync {
-    /// `data` comes filled with ones, which is what nothing reads as.
+    /// `data` arrives filled with 0xff, which is what an unimplemented register reads as.
     fn read(&self, offset: u64, data: &mut [u8]) -> Result;
-    /// Ignores what means nothing.
+    /// A write that means nothing to the device is ignored, and is not an error.
     fn write(&self, offset: u64, data: &[u8]) -> Result;
 }
 
@@ -29,7 +29,7 @@ struct Mapping {
     device: Arc<dyn Device>,
 }
 
-/// Both address spaces.
+/// The devices of both address spaces, by start address.
 #[derive(Default)]
 pub struct Bus(RwLock<BTreeMap<(Space, u64), Mapping>>);
 
@@ -55,7 +55,8 @@ impl Bus {
         self.find(space, address).map_or(Ok(()), |(device, offset)| device.write(offset, data))
     }
 
-    /// The device is called without the lock: it may wait, or move ranges.
+    /// Returns the device at `address` and the offset into it. The lock is released before the
+    /// device is called, because a device may block or move a BAR.
     fn find(&self, space: Space, address: u64) -> Option<(Arc<dyn Device>, u64)> {
         let mappings = self.0.read();
         let (&(_, start), mapping) = mappings.range((space, 0)..=(space, address)).next_back()?;

@@ -14,9 +14,10 @@ use crate::host::{Host, Msi, Result, Route, Trap};
 /// The path of events in one direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DeliveryPath {
-    /// A write exits to the VMM; a signal wakes the event loop, which sends the interrupt.
+    /// A guest write exits to the VMM. An incoming signal wakes the event loop, which injects the
+    /// interrupt.
     Vmm,
-    /// A write is an ioeventfd; a signal is an irqfd.
+    /// KVM handles a guest write with an ioeventfd, and an incoming signal with an irqfd.
     Kernel,
 }
 
@@ -46,7 +47,7 @@ pub fn receives_through_event_loop(mode: Mode) -> bool {
     Delivery::choose(mode, false).receive == DeliveryPath::Vmm
 }
 
-/// An eventfd that is attached as an irqfd exactly while its interrupt is live. While it is
+/// An eventfd that is attached as an irqfd only while its interrupt is unmasked. While it is
 /// detached, signals wait in its counter, so masking loses none.
 pub(crate) struct Irqfd {
     signal: Arc<EventFlag>,
@@ -61,7 +62,8 @@ impl Irqfd {
         Self { signal, route: host.new_route(), routed_to: None, attached: false }
     }
 
-    /// Goes live with `msi`, or holds with `None`. Either is in force on return.
+    /// Attaches the irqfd so that it delivers `msi`, or detaches it if `msi` is `None`. The change
+    /// is in force on return.
     pub(crate) fn update(&mut self, host: &dyn Host, msi: Option<Msi>) -> Result {
         if let Some(new) = msi.filter(|_| msi != self.routed_to) {
             host.set_route(self.route, new)?;
@@ -70,7 +72,8 @@ impl Irqfd {
         match (self.attached, msi.is_some()) {
             (false, true) => {
                 host.attach(self.route, &self.signal)?;
-                // Attaching fired what was held but left the count, which would fire again.
+                // Attaching delivers a pending signal but does not clear the eventfd's counter.
+                // Clear it, or the same signal would be delivered again.
                 self.signal.take();
             }
             (true, false) => host.detach(self.route, &self.signal)?,

@@ -16,18 +16,18 @@ pub(crate) struct Record {
     pub(crate) sent: Vec<Msi>,
     pub(crate) routes: BTreeMap<Route, Msi>,
     attached: BTreeMap<Route, EventFd>,
-    /// With the address of each one's signal.
+    /// The bound ioeventfds. The address of the `EventFlag` identifies each one's eventfd.
     pub(crate) traps: Vec<(Trap, usize)>,
     pub(crate) mapped: Vec<u64>,
     next_route: u32,
 }
 
-/// The host.
+/// A [`Host`] for tests, which needs no KVM.
 #[derive(Default)]
 pub struct FakeHost(pub(crate) Mutex<Record>);
 
 impl FakeHost {
-    /// Those since the last call, after each irqfd that is raised has fired.
+    /// Fires each irqfd that is raised, and returns the interrupts sent since the last call.
     pub fn take_interrupts(&self) -> Vec<Msi> {
         let Record { sent, routes, attached, .. } = &mut *self.0.lock();
         sent.extend(
@@ -120,14 +120,14 @@ impl Power for FakeHost {
 
 type Watch = (Arc<EventFlag>, Box<dyn FnMut() + Send>);
 
-/// A loop that runs only when it is told to.
+/// An event loop that runs only when a test calls [`Self::run`].
 #[derive(Clone, Default)]
 pub struct FakeLoop(Arc<Mutex<Vec<Watch>>>);
 
 impl FakeLoop {
     /// Calls the handler of each signal that is raised.
     pub fn run(&self) {
-        // A handler may wait for a thread that is adding one.
+        // Run the handlers without the lock: one may wait for a thread that is adding a watch.
         let mut watches = std::mem::take(&mut *self.0.lock());
         let raised = EventFlag::raised_among(watches.iter().map(|(signal, _)| &**signal));
         watches

@@ -8,15 +8,15 @@ use tandem_spec::Outcome;
 
 use crate::bus::Space;
 
-/// Fails only through the host's fault, never through the guest's.
+/// The result of a device operation. Only a host failure is an error; a guest cannot cause one.
 pub type Result<T = ()> = std::result::Result<T, OsError>;
 
 /// A message-signalled interrupt, as the guest programmed it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Msi {
-    /// Names the CPU.
+    /// The message address, which selects the CPU.
     pub address: u64,
-    /// Names the CPU's vector.
+    /// The message data, which selects the interrupt vector on that CPU.
     pub data: u32,
 }
 
@@ -28,33 +28,34 @@ pub struct Route(pub u32);
 pub trait Interrupts {
     /// Delivers `msi` now.
     fn send(&self, msi: Msi);
-    /// Gives an edge on a legacy line.
+    /// Raises and lowers a legacy interrupt line.
     fn pulse(&self, line: u32);
-    /// A route that nobody else has.
+    /// Allocates an unused route.
     fn new_route(&self) -> Route;
     /// Makes `route` deliver `msi`.
     fn set_route(&self, route: Route, msi: Msi) -> Result;
-    /// From now on, raising `signal` fires `route` and lowers it. A signal that is already
-    /// raised fires once and stays raised.
+    /// Attaches `signal` as an irqfd: raising it now fires `route`, and KVM clears it. A signal
+    /// that is already raised fires once and stays raised.
     fn attach(&self, route: Route, signal: &EventFlag) -> Result;
-    /// Undoes [`Self::attach`], after delivering what was on its way.
+    /// Undoes [`Self::attach`]. An interrupt that is in flight is delivered first.
     fn detach(&self, route: Route, signal: &EventFlag) -> Result;
 }
 
-/// A guest write that raises a signal with no help from the VMM.
+/// The guest write that an ioeventfd matches. KVM handles it without an exit to the VMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Trap {
     /// Ports or memory.
     pub space: Space,
     /// The exact address.
     pub address: u64,
-    /// A 4-byte write of this value alone, or any write.
+    /// `Some` matches only a 4-byte write of that value. `None` matches any write.
     pub value: Option<u32>,
 }
 
 /// Binds guest writes to eventfds.
 pub trait Traps {
-    /// Writes that `trap` does not match still reach the device.
+    /// Registers `signal` as an ioeventfd. Writes that `trap` does not match still reach the
+    /// device.
     fn bind(&self, trap: Trap, signal: &EventFlag) -> Result;
     /// Undoes [`Self::bind`].
     fn unbind(&self, trap: Trap, signal: &EventFlag) -> Result;
@@ -66,11 +67,12 @@ pub trait Mapper {
     fn map(&self, address: u64, memory: &Arc<SharedMemory>) -> Result;
     /// Undoes [`Self::map`].
     fn unmap(&self, address: u64) -> Result;
-    /// Frees the memory behind whole pages of RAM, and says how many bytes that was. Any other range stays.
+    /// Frees the host memory behind whole pages of guest RAM, and returns the number of bytes
+    /// freed. A range that is not RAM is left alone.
     fn discard(&self, address: u64, length: usize) -> usize;
 }
 
-/// Follows a BAR that holds `memory` from one place, or none, to another.
+/// Moves the guest's mapping of `memory` when its BAR moves. `None` means unmapped.
 pub(crate) fn move_memory(
     host: &dyn Host,
     memory: &Arc<SharedMemory>,
@@ -83,11 +85,11 @@ pub(crate) fn move_memory(
 
 /// Ends the boot.
 pub trait Power {
-    /// The first call decides; it returns without waiting.
+    /// Asks for the boot to end, and returns without waiting. The first call sets the outcome.
     fn shut_down(&self, why: Outcome);
 }
 
-/// All of the above.
+/// Everything that a device can ask of the machine.
 pub trait Host: Interrupts + Traps + Mapper + Power + Send + Sync {}
 
 impl<T: Interrupts + Traps + Mapper + Power + Send + Sync> Host for T {}

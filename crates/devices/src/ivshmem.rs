@@ -21,7 +21,8 @@ const MEMORY_BAR: usize = 2;
 const POSITION: u64 = 8;
 const DOORBELL: u64 = 12;
 
-/// KVM searches these one by one at each ring. Further doorbells exit, and still arrive.
+/// KVM searches its ioeventfds one by one at each doorbell write, so their number is capped.
+/// Doorbells beyond the cap exit to the VMM, which forwards them.
 const MOST_IOEVENTFDS: usize = 1024;
 
 /// The counters of one ivshmem device.
@@ -61,7 +62,8 @@ pub struct Ivshmem {
 }
 
 impl Ivshmem {
-    /// A device that follows `client` until that stops observing, or is disconnected.
+    /// Creates a device that tracks the peers of `client`, until the client stops observing or is
+    /// disconnected.
     pub fn new(
         host: Arc<dyn Host>,
         event_loop: Arc<dyn EventLoop>,
@@ -88,7 +90,7 @@ impl Ivshmem {
         device
     }
 
-    /// The client that it follows.
+    /// The device's connection to the ivshmem server.
     pub fn client(&self) -> &Arc<Client> {
         &self.client
     }
@@ -106,6 +108,7 @@ impl Ivshmem {
         }
     }
 
+    /// Connects any new vectors of our own, and binds ioeventfds for the current peers.
     fn follow(self: &Arc<Self>, peers: &Peers) -> Result {
         let state = &mut *self.state.lock();
         let own = peers.get(&self.client.id()).into_iter().flatten();
@@ -135,7 +138,7 @@ impl Ivshmem {
         })
     }
 
-    /// A peer or a vector that is not there is ignored.
+    /// Handles a doorbell write. A write for an unknown peer or vector is ignored.
     fn ring(&self, value: u32) {
         let [a, b, c, d] = value.to_le_bytes();
         if let Some(signal) =
@@ -147,7 +150,7 @@ impl Ivshmem {
     }
 }
 
-/// The MSI-X table and the held rings. The device has no other state.
+/// The MSI-X table and the pending interrupts. The device has no other state.
 #[derive(Clone, Debug, PartialEq)]
 pub struct IvshmemSnapshot(VectorsState);
 
@@ -213,7 +216,7 @@ impl Function for Ivshmem {
             (REGISTER_BAR, POSITION, Some(_)) => {
                 data.copy_from_slice(&u32::from(self.client.id()).to_le_bytes())
             }
-            // The mask and status registers serve only INTx, which revision 1 has not.
+            // The mask and status registers are only for INTx, which revision 1 does not have.
             _ => data.fill(0),
         }
         Ok(())

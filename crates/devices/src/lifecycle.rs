@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use crate::host::Result;
 
-/// Resetting a device, and holding it still. Call these only while no vCPU runs.
+/// Resets, pauses and resumes a device. Call these only while no vCPU runs.
 pub trait Lifecycle: Send + Sync {
     /// Returns the device to its state at power-on. Interrupts that were held are dropped.
     fn reset(&self) -> Result;
@@ -22,12 +22,12 @@ pub trait Lifecycle: Send + Sync {
     }
 }
 
-/// Saving a device and putting it back. Call these only while it is quiesced.
+/// Saves and restores a device's state. Call these only while it is quiesced.
 pub trait Snapshot: Lifecycle {
     /// Plain data. Descriptors, counters and the link's memory are not part of it.
     type State: Clone + Debug + PartialEq;
 
-    /// Changes nothing that the guest can see.
+    /// Returns the state, without changing anything that the guest can see.
     fn save(&self) -> Self::State;
 
     /// `state` must come from a device that was made with the same arguments.

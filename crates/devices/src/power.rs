@@ -17,7 +17,7 @@ const KEYBOARD_PULSE_RESET: u8 = 0xfe;
 const QEMU_POWER_OFF: [u8; 2] = 0x2000u16.to_le_bytes();
 const PVPANIC_PANICKED: u8 = 1;
 
-/// What a port stands for.
+/// The register that a power port emulates.
 #[derive(Clone, Copy, Debug)]
 pub enum Switch {
     /// ACPI's sleep control register, which is its sleep status register too.
@@ -30,21 +30,22 @@ pub enum Switch {
     Pvpanic,
     /// QEMU's isa-debug-exit.
     DebugExit,
-    /// The register where QEMU's PCs take a power-off; small guests write to it unasked.
+    /// QEMU's PM1a control register. Small guests write to it to power off, without consulting
+    /// ACPI.
     QemuPowerControl,
 }
 
-/// One such port.
+/// An I/O port through which the guest powers off, resets, or reports a panic or an exit code.
 pub struct PowerPort {
-    /// Which.
+    /// The register that this port emulates.
     pub switch: Switch,
-    /// Whose boot it ends.
+    /// The machine to shut down.
     pub host: Arc<dyn Host>,
 }
 
 impl Device for PowerPort {
     fn read(&self, _offset: u64, data: &mut [u8]) -> Result {
-        // pvpanic lists the events that it takes; for the rest, zero means "not busy".
+        // pvpanic reads as the events that it supports. For the other ports, zero means "not busy".
         data.fill(if matches!(self.switch, Switch::Pvpanic) { PVPANIC_PANICKED } else { 0 });
         Ok(())
     }

@@ -27,14 +27,14 @@ pub struct RtcState {
     bytes: [u8; 128],
 }
 
-/// An index port, and a data port after it.
+/// The real-time clock. It has two I/O ports: the register index, and then the data.
 pub struct Rtc {
     state: Mutex<RtcState>,
     at_power_on: RtcState,
 }
 
 impl Rtc {
-    /// With the sizes of RAM below and above 4 GiB where a BIOS keeps them.
+    /// Stores the sizes of RAM below and above 4 GiB in CMOS memory, where a BIOS would put them.
     pub fn new(low_ram: u64, high_ram: u64) -> Self {
         let mut bytes = [0; 128];
         (bytes[STATUS_A], bytes[STATUS_B]) = (0x26, HOURS_24);
@@ -72,7 +72,7 @@ impl RtcState {
             8 => number(now.month().into()),
             9 => of_year(now.year() % 100),
             CENTURY => of_year(now.year() / 100),
-            // Guests read the time when this is clear, and count on its standing still meanwhile.
+            // Guests read the time while this bit is clear, and rely on it not changing meanwhile.
             STATUS_A if now.millisecond() >= 998 => self.bytes[STATUS_A] | UPDATE_IN_PROGRESS,
             STATUS_A => self.bytes[STATUS_A] & !UPDATE_IN_PROGRESS,
             STATUS_C => 0,

@@ -78,8 +78,9 @@ impl SerialPort {
     }
 }
 
-/// vm-superio forgets the receive interrupt at the first byte that is read. Linux stops after 256
-/// and asks here whether there is more, so the rest of a long line would stay in the FIFO.
+/// Reads the interrupt identification register, and reports received data for as long as there is
+/// any. vm-superio clears that interrupt at the first byte read. Linux stops after 256 bytes and
+/// checks this register for more, so the rest of a long line would stay in the FIFO.
 fn interrupt_id(uart: &mut Uart) -> u8 {
     let id = uart.read(INTERRUPT_ID);
     let has_data = uart.read(LINE_STATUS) & DATA_READY != 0;
@@ -127,7 +128,7 @@ impl Snapshot for SerialPort {
         self.uart.lock().state()
     }
 
-    /// If the saved UART had an interrupt to report, its line gets an edge again.
+    /// If the saved UART had an interrupt pending, this raises it again.
     fn restore(&self, saved: &SerialState) -> Result {
         let mut uart = self.uart.lock();
         let line = uart.interrupt_evt().clone();
@@ -151,7 +152,7 @@ impl Device for SerialPort {
     fn write(&self, offset: u64, data: &[u8]) -> Result {
         let (Ok(offset), &[byte]) = (u8::try_from(offset), data) else { return Ok(()) };
         let mut uart = self.uart.lock();
-        // Neither the line nor a Vec can fail.
+        // This cannot fail: the interrupt line and the `Vec` that takes the output never do.
         let _ = uart.write(offset, byte);
         if let Some(sent) = uart.writer_mut().pop() {
             self.stream.push_output(&[sent]);

@@ -1,6 +1,7 @@
-//! The receiving half: the mailbox's own mask and status, over its [`Vectors`].
+//! The mailbox's receiving half: its enable and status registers, on top of [`Vectors`].
 //!
-//! Sets of events are bits: [`Event::index`] for the peer's, and [`LINK_CHANGE`].
+//! A set of events is a `u64`: bit [`Event::index`] for each of the peer's events, and
+//! [`LINK_CHANGE`].
 
 use std::sync::Arc;
 
@@ -22,17 +23,18 @@ pub(super) fn bit(event: Event) -> u64 {
     1 << event.index()
 }
 
-/// One kind of event on every channel.
+/// The set that has the event of this `kind` for every channel.
 pub(super) fn every(kind: fn(usize) -> Event) -> u64 {
     (0..CHANNELS).map(|channel| bit(kind(channel))).sum()
 }
 
-/// As a status register shows `events`: a bit for each channel that has one of this kind.
+/// Converts `events` to a status register: one bit for each channel that has an event of `kind`.
 pub(super) fn by_channel(kind: fn(usize) -> Event, events: u64) -> u32 {
     (0..CHANNELS).filter(|&channel| events & bit(kind(channel)) != 0).map(|n| 1 << n).sum()
 }
 
-/// A mailbox's registers and held events. The words and the shared memory are the link's.
+/// A mailbox's registers and pending events. The message words and the shared memory belong to the
+/// link, and are not saved.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MailboxSnapshot {
     enable: u32,
@@ -68,12 +70,12 @@ impl Inbox {
         Ok(inbox)
     }
 
-    /// Makes `end`'s eventfds the sources. `watch` is as for [`Vectors::connect`].
+    /// Makes `end`'s incoming eventfds the interrupt sources. See [`Vectors::connect`] for `watch`.
     pub(super) fn connect(&mut self, end: &End, watch: impl Fn(Event)) -> Result {
         for event in Event::all() {
             self.vectors.connect(end.incoming(event).clone(), || watch(event))?;
         }
-        // Whoever raises this one also collects it, so it needs no watching.
+        // `announce_link_change` collects this one itself, so the event loop need not watch it.
         self.vectors.connect(self.link_change.clone(), || {})
     }
 
@@ -102,13 +104,13 @@ impl Inbox {
         self.vectors.set_enabled(events | if value & ENABLE_LINK == 0 { 0 } else { LINK_CHANGE })
     }
 
-    /// The peer's events that this process took from their eventfds.
+    /// How many of the peer's events the VMM has read from their eventfds.
     pub(super) fn received(&self) -> u64 {
         self.vectors.count_taken(!LINK_CHANGE)
     }
 
     pub(super) fn announce_link_change(&mut self) {
-        // Nobody else holds this eventfd, so raising it cannot block.
+        // No other process has this eventfd, so raising it cannot block.
         self.link_change.raise();
         self.vectors.collect(LINK_CHANGE);
     }
@@ -118,14 +120,15 @@ impl Inbox {
         if self.shares_vector { self.vectors.unconsumed(events) } else { self.vectors.held(events) }
     }
 
-    /// As [`Self::waiting`], and they wait no longer.
+    /// Like [`Self::waiting`], but also clears the events.
     pub(super) fn consume(&mut self, events: u64) -> u64 {
         let relayed = self.vectors.unconsumed(events);
         let held = self.vectors.consume(events);
         if self.shares_vector { relayed } else { held }
     }
 
-    /// Does nothing in the modes where an ACK may never reach the VMM.
+    /// Clears the channel's DATA status when the guest writes ACK. This applies only in mode
+    /// `simple`; with a vector for each event, the ACK write may never reach the VMM.
     pub(super) fn acknowledge(&mut self, channel: usize) {
         if self.shares_vector {
             self.vectors.consume(bit(Event::Data(channel)));

@@ -3,23 +3,23 @@
 use serde::Serialize;
 use tandem_spec::Mode;
 
-/// What a mailbox's registers would read as. Looking consumes nothing.
+/// The values that a mailbox's registers would read as. Inspecting them has no side effects.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct MailboxRegisters {
-    /// CFG.
+    /// The CFG register: the number of channels, the mode and the side.
     pub cfg: u32,
-    /// ISTATUS.
+    /// The ISTATUS register: a bit for each channel with a DATA event waiting.
     pub istatus: u32,
-    /// IEN.
+    /// The IEN register: the interrupt enable bits.
     pub ien: u32,
-    /// LINK.
+    /// The LINK register: whether a peer is attached, and how many times one has attached.
     pub link: u32,
-    /// TXDONE.
+    /// The TXDONE register: a bit for each channel with a TX_DONE event waiting.
     pub txdone: u32,
-    /// By channel, what DATA reads as: the peer's last word.
+    /// Each channel's DATA register, which holds the last word that the peer wrote.
     pub data: Vec<u32>,
-    /// By channel, this side's last word.
+    /// The last word that this side wrote on each channel.
     pub sent: Vec<u32>,
 }
 
@@ -27,25 +27,25 @@ pub struct MailboxRegisters {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct VectorState {
-    /// The message's address, which names the CPU.
+    /// The message address, which selects the CPU.
     pub address: u64,
-    /// The message's data, which names the CPU's vector.
+    /// The message data, which selects the interrupt vector on that CPU.
     pub data: u32,
     /// The vector's own mask bit.
     pub masked: bool,
-    /// Its pending bit.
+    /// The vector's bit in the pending bit array.
     pub pending: bool,
-    /// Whether an event for it is held.
+    /// Whether an event is waiting for this vector to be enabled or unmasked.
     pub held: bool,
     /// Whether an event for it would interrupt now.
     pub live: bool,
 }
 
-/// All that decides whether a mailbox interrupts.
+/// The state that decides whether a mailbox interrupts its guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct MailboxState {
-    /// BAR 0.
+    /// The registers in BAR 0.
     pub registers: MailboxRegisters,
     /// The command register's bus master bit.
     pub bus_master: bool,
@@ -53,7 +53,7 @@ pub struct MailboxState {
     pub msix_enabled: bool,
     /// MSI-X's function mask.
     pub function_masked: bool,
-    /// One in [`Mode::Simple`], else 17.
+    /// The MSI-X vectors: one in [`Mode::Simple`], and 17 in the other modes.
     pub vectors: Vec<VectorState>,
 }
 
@@ -69,7 +69,7 @@ pub struct MailboxStats {
     pub shm_bytes: u64,
     /// Whether a peer is attached.
     pub peer_attached: bool,
-    /// How many times one has attached.
+    /// How many times a peer has attached.
     pub peer_attachments: u64,
     /// Events that went out through the VMM, not through an ioeventfd.
     pub signals_sent_by_vmm: u64,

@@ -1,4 +1,4 @@
-//! The numbers that guests rely on. guest/include/tandem_regs.h has them for C.
+//! The mailbox's PCI identity and register map. guest/include/tandem_regs.h has them for C.
 
 use tandem_link::{CHANNELS, Event};
 use tandem_spec::Mode;
@@ -11,7 +11,7 @@ pub(super) const MEMORY_BAR: usize = 2;
 pub(super) const PORT_DOORBELL_BAR: usize = 4;
 pub(super) const DOORBELL_BAR: usize = 5;
 
-/// The one value whose write to DATA or ACK can stay in the kernel.
+/// The value that the ioeventfds on DATA and ACK match. A write of any other exits to the VMM.
 pub(super) const PLAIN_WORD: u32 = 1;
 
 const FIRST_CHANNEL: u64 = 0x20;

@@ -41,7 +41,8 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    /// A mailbox that follows `end` until that stops observing, or leaves its link.
+    /// Creates a mailbox that tracks the peer of `end`, until the end stops observing or leaves its
+    /// link.
     pub fn new(
         host: Arc<dyn Host>,
         event_loop: &dyn EventLoop,
@@ -106,7 +107,7 @@ impl Mailbox {
         }
     }
 
-    /// The end that it follows.
+    /// The end of the link that this mailbox is on.
     pub fn end(&self) -> &Arc<End> {
         &self.end
     }
@@ -133,7 +134,7 @@ impl Mailbox {
         Ok(())
     }
 
-    /// The register's value, and the signal that reading it sends.
+    /// Returns the register's value and, if the read signals the peer, the eventfd to raise.
     fn read_register(&self, register: Register) -> (u32, Option<Arc<EventFlag>>) {
         let State { inbox, outbox } = &mut *self.state.lock();
         let value = match register {
@@ -154,7 +155,7 @@ impl Mailbox {
         (value, None)
     }
 
-    /// The event that the write signals.
+    /// Returns the event that the write signals to the peer, if any.
     fn write_register(&self, register: Register, value: u32) -> Result<Option<Event>> {
         match register {
             Register::Enable => self.state.lock().inbox.set_enable(value).map(|()| None),

@@ -1,4 +1,4 @@
-//! What a mailbox tells those who watch its events, such as a trace.
+//! Hooks for watching a mailbox's events, as a trace does.
 
 use std::sync::Arc;
 
@@ -9,21 +9,22 @@ use tandem_link::Event;
 pub enum Step {
     /// The guest signalled the peer.
     Signal(Event),
-    /// The peer's signal came while the event was not live.
+    /// The peer's signal arrived while its interrupt was disabled or masked, so it is held.
     Hold(Event),
-    /// The guest is interrupted for it.
+    /// The guest is interrupted for the event.
     Deliver(Event),
     /// The guest took a held event from a register, with no interrupt.
     Poll(Event),
-    /// A peer attached, or left.
+    /// A peer attached (`true`) or left (`false`).
     Peer(bool),
 }
 
-/// Is told of each step before it takes effect. It runs under the device's lock, so it must not wait.
+/// Called with each step before it takes effect. It runs under the device's lock, so it must not
+/// block.
 pub type Observer = Arc<dyn Fn(Step) + Send + Sync>;
 
-/// The chain of observers that each event passes, in order. If there is one, all events take the
-/// path through the VMM, because the kernel's path tells nobody.
+/// A mailbox's observers, called in order. If there are any, all events go through the VMM, because
+/// ioeventfds and irqfds would bypass them.
 #[derive(Clone, Default)]
 pub struct Observers(pub Vec<Observer>);
 

@@ -20,7 +20,7 @@ pub(super) struct Outbox {
     /// other than 1, its DATA register always exits, or the peer would read that old word for a 1.
     carries_words: [bool; CHANNELS],
     observers: Observers,
-    /// The events that this process signalled.
+    /// How many events the VMM signalled itself, and not through an ioeventfd.
     pub(super) sent: u64,
 }
 
@@ -46,21 +46,21 @@ impl Outbox {
         &self.peer
     }
 
-    /// The channels whose DATA register fell back to the exit path.
+    /// The channels whose DATA register has lost its ioeventfd, so that every write exits.
     pub(super) fn fallen_back(&self) -> Vec<usize> {
         (0..CHANNELS)
             .filter(|&channel| self.ioeventfds.are_in_use() && self.carries_words[channel])
             .collect()
     }
 
-    /// The signal for `event`. Raise it after letting go of the device's lock.
+    /// Counts `event` and returns its eventfd. Raise that after releasing the device's lock.
     pub(super) fn send(&mut self, event: Event) -> Arc<EventFlag> {
         self.sent += 1;
         self.observers.tell(Step::Signal(event));
         self.peer.signal(event).clone()
     }
 
-    /// Call before storing `word`.
+    /// Unbinds the channel's DATA ioeventfd if `word` is not 1. Call this before storing `word`.
     pub(super) fn prepare_for(&mut self, channel: usize, word: u32) -> Result {
         if word == PLAIN_WORD || self.carries_words[channel] {
             return Ok(());
@@ -77,7 +77,7 @@ impl Outbox {
         self.rebind()
     }
 
-    /// Returns where the BAR was.
+    /// Records the BAR's new address, moves its ioeventfds, and returns the old address.
     pub(super) fn place_bar(&mut self, bar: usize, address: Option<u64>) -> Result<Option<u64>> {
         let old = std::mem::replace(&mut self.bars[bar], address);
         self.rebind().map(|()| old)

@@ -1,4 +1,5 @@
-//! What real KVM cannot show at will. tests/kvm checks the contract as a guest sees it.
+//! Mailbox tests for orderings that real KVM cannot produce on demand. tests/kvm checks the
+//! contract as a guest sees it.
 
 use tandem_link::{LocalLink, Membership, Request};
 

@@ -38,7 +38,7 @@ pub(super) struct ConfigSpace {
 }
 
 impl ConfigSpace {
-    /// As firmware leaves it: decoding is on, bus mastering is off.
+    /// Starts in the state that firmware would leave: decoding on, bus mastering off.
     pub(super) fn new(description: &Description) -> Self {
         let mut space = Self { bytes: [0; SIZE], writable: [0; SIZE] };
         space.define(VENDOR, 2, description.id.0.into(), 0);
@@ -70,7 +70,8 @@ impl ConfigSpace {
         space
     }
 
-    /// Sizing needs no code: the address bits below the size are not writable.
+    /// Adds a BAR. The address bits below its size are read-only, which is all that the guest needs
+    /// to probe the size.
     pub(super) fn define_bar(&mut self, bar: Bar, address: u64) {
         let flags = match bar.kind {
             BarKind::Ports => 0b0001,
@@ -92,7 +93,7 @@ impl ConfigSpace {
         }
     }
 
-    /// Where the guest wants `bar`, if it has its decoding on.
+    /// The address that the guest has programmed into `bar`, or `None` if decoding is off.
     pub(super) fn decoded_address(&self, bar: Bar) -> Option<u64> {
         let decode = if bar.kind == BarKind::Ports { DECODE_PORTS } else { DECODE_MEMORY };
         let (offset, width) = register_of(bar);

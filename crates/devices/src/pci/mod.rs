@@ -20,18 +20,18 @@ pub enum BarKind {
     Ports,
     /// Memory below 4 GiB.
     Memory32,
-    /// Prefetchable memory anywhere. It takes the next BAR's register too.
+    /// Prefetchable memory at a 64-bit address. It also uses the next BAR's register.
     Memory64,
 }
 
 /// A base address register.
 #[derive(Clone, Copy, Debug)]
 pub struct Bar {
-    /// 0 to 5.
+    /// The BAR's number, 0 to 5.
     pub index: usize,
     /// What it decodes.
     pub kind: BarKind,
-    /// A power of two.
+    /// The size in bytes, a power of two.
     pub size: u64,
 }
 
@@ -44,23 +44,24 @@ impl Bar {
 /// The part of a configuration space that never changes.
 #[derive(Clone, Debug, Default)]
 pub struct Description {
-    /// Vendor and device.
+    /// The vendor ID and the device ID.
     pub id: (u16, u16),
-    /// Subsystem vendor and subsystem.
+    /// The subsystem vendor ID and the subsystem ID.
     pub subsystem: (u16, u16),
     /// Class and subclass.
     pub class: u16,
-    /// Revision.
+    /// The revision ID.
     pub revision: u8,
     /// The BARs in use.
     pub bars: Vec<Bar>,
     /// The BAR that holds the MSI-X table, and the number of vectors.
     pub msix: Option<(u8, u16)>,
-    /// Each from its fourth byte on, after the ID, the link and the length. They follow MSI-X.
+    /// The body of each vendor-specific capability, without its first three bytes (ID, next pointer
+    /// and length). They follow the MSI-X capability.
     pub vendor_capabilities: Vec<Vec<u8>>,
 }
 
-/// The switches in configuration space that bear on interrupts.
+/// The bits in configuration space that decide whether a function may interrupt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Control {
     /// The command register's bus master bit.
@@ -73,14 +74,14 @@ pub struct Control {
 
 /// A device on the bus.
 pub trait Function: Send + Sync {
-    /// Asked once.
+    /// The function's IDs, BARs and capabilities. The root calls this once.
     fn describe(&self) -> Description;
-    /// The guest changed `control`.
+    /// Passes on the current control bits, after configuration space was written or restored.
     fn set_control(&self, control: Control) -> Result;
-    /// BAR `bar` now answers at `address`, or nowhere. A BAR that moves is first told `None`.
+    /// BAR `bar` is now mapped at `address`, or unmapped. A move is an unmap followed by a map.
     fn place_bar(&self, bar: usize, address: Option<u64>) -> Result;
-    /// As [`crate::bus::Device::read`].
+    /// Reads from a BAR, under the rules of [`crate::bus::Device::read`].
     fn read_bar(&self, bar: usize, offset: u64, data: &mut [u8]) -> Result;
-    /// As [`crate::bus::Device::write`].
+    /// Writes to a BAR, under the rules of [`crate::bus::Device::write`].
     fn write_bar(&self, bar: usize, offset: u64, data: &[u8]) -> Result;
 }

@@ -10,13 +10,14 @@ const WORDS_IN_ENTRY: usize = 4;
 const VECTOR_MASKED: u32 = 1;
 const MASKED_ENTRY: [u32; WORDS_IN_ENTRY] = [0, 0, 0, VECTOR_MASKED];
 
-/// What a vector does with an event.
+/// Whether a vector can interrupt now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Gate {
-    /// Holds it: MSI-X or bus mastering is off.
+    /// MSI-X or bus mastering is off. An event is held, and the pending bit stays clear.
     Off,
-    /// Holds it, and shows it as pending.
+    /// The vector or the function is masked. An event is held, and sets the pending bit.
     Masked,
+    /// An event is delivered as this message.
     Open(Msi),
 }
 
@@ -36,13 +37,13 @@ pub(crate) struct MsixTable {
 impl MsixTable {
     pub(crate) const BAR_SIZE: u64 = 4096;
 
-    /// At most 64 vectors, all masked.
+    /// A table with every vector masked. `vectors` must be at most 64.
     pub(crate) fn new(vectors: u16) -> Self {
         let entries = vec![MASKED_ENTRY; vectors.into()];
         Self { control: Control::default(), entries }
     }
 
-    /// The same number of vectors, as at power-on.
+    /// A table of the same size, in its power-on state.
     pub(super) fn cleared(&self) -> Self {
         Self { control: Control::default(), entries: vec![MASKED_ENTRY; self.len()] }
     }

@@ -1,4 +1,4 @@
-//! The host bridge: configuration access through ports, and the placing of BARs.
+//! The PCI host bridge: configuration access through I/O ports, and the mapping of BARs.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
@@ -13,7 +13,7 @@ use crate::bus::{Bus, Device, Space};
 use crate::host::Result;
 use crate::lifecycle::{Lifecycle, Snapshot};
 
-/// The address register and, four ports on, the data register.
+/// The address register at 0xcf8 and the data register at 0xcfc.
 pub const CONFIG_PORTS: Range<u64> = 0xcf8..0xd00;
 
 const SLOTS: usize = 32;
@@ -22,7 +22,7 @@ const ADDRESS_ENABLE: u32 = 1 << 31;
 /// Firmware puts a 64-bit BAR up to this size below 4 GiB, where 32-bit guests reach it.
 const LARGEST_LOW_BAR: u64 = 256 << 20;
 
-/// Where BARs may be.
+/// The address ranges in which BARs can be mapped.
 #[derive(Clone, Debug)]
 pub struct Windows {
     /// For I/O BARs.
@@ -56,11 +56,11 @@ pub enum NoRoom {
 
 struct Slot {
     config: ConfigSpace,
-    /// The host bridge has none.
+    /// `None` for the host bridge in slot 0.
     function: Option<Arc<dyn Function>>,
 }
 
-/// A BAR and where it answers, which may not be where the guest wants it.
+/// A BAR and the range where it is mapped. It stays unmapped if the guest's address is unusable.
 struct Decoder {
     slot: usize,
     function: Arc<dyn Function>,
@@ -82,17 +82,18 @@ pub struct Root {
     at_power_on: OnceLock<RootState>,
 }
 
-/// The configuration spaces, and where each BAR answers.
+/// The configuration spaces, and where each BAR is mapped.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RootState {
     address: u32,
     configs: Vec<ConfigSpace>,
-    /// Which of two overlapping BARs answers depends on their history, so it is saved too.
+    /// Of two overlapping BARs, the one that came first is mapped. The registers do not show which
+    /// that was, so it is saved too.
     placed: Vec<Option<Range<u64>>>,
 }
 
 impl Root {
-    /// Gives `functions` the slots from 1 on, and their BARs addresses. Call [`Self::settle`] next.
+    /// Assigns slots, from 1 on, and BAR addresses to `functions`. Call [`Self::settle`] next.
     pub fn new(
         bus: &Arc<Bus>,
         windows: Windows,
@@ -114,20 +115,21 @@ impl Root {
             }
             slots.push(Slot { config, function: Some(function) });
         }
-        // Memory is mapped before any ioeventfd is bound; the other way round, KVM takes milliseconds.
+        // Map memory before binding any ioeventfd. In the other order, KVM takes milliseconds.
         decoders.sort_by_key(|decoder| decoder.bar.kind != BarKind::Memory64);
         let state = Mutex::new(State { address: 0, slots, decoders });
         Ok(Self { bus: Arc::downgrade(bus), windows, state, at_power_on: OnceLock::new() })
     }
 
-    /// Makes the BARs answer at the addresses that they were given.
+    /// Maps the BARs at their assigned addresses, and records this state as the one to reset to.
     pub fn settle(&self) -> Result {
         self.move_bars(&mut self.state.lock())?;
         self.at_power_on.get_or_init(|| self.save());
         Ok(())
     }
 
-    /// A BAR outside the windows, or over one that was there first, is silent until that ends.
+    /// Maps each BAR at the address in its register. A BAR that lies outside the windows, or
+    /// overlaps one that is already mapped, stays unmapped until that changes.
     fn move_bars(&self, State { slots, decoders, .. }: &mut State) -> Result {
         let Some(bus) = self.bus.upgrade() else { return Ok(()) };
         let wanted = |decoder: &Decoder| {
@@ -213,7 +215,7 @@ impl Decoder {
 }
 
 impl State {
-    /// The slot and the offset in its space that an access to the data register reaches.
+    /// The slot and the configuration space offset that an access to the data register reaches.
     fn target(&mut self, port: u64, width: usize) -> Option<(&mut Slot, usize)> {
         let byte = usize::try_from(port).ok()?.checked_sub(4).filter(|byte| byte + width <= 4)?;
         let [register, slot_and_function, bus, _] = self.address.to_le_bytes().map(usize::from);
@@ -250,7 +252,7 @@ impl Device for Root {
     }
 }
 
-/// Assigns the first addresses, as firmware would.
+/// Assigns the initial BAR addresses, as firmware would.
 struct BarAllocator([Option<AddressAllocator>; 3]);
 
 impl BarAllocator {

@@ -25,10 +25,10 @@ pub(crate) enum RelayResult {
     Consumed,
 }
 
-/// Is told the result and the source's number, before the result takes effect.
+/// Called with the result and the source's number, before the result takes effect.
 pub(crate) type RelayObserver = Box<dyn Fn(RelayResult, usize) + Send>;
 
-/// All of [`Vectors`] but its descriptors.
+/// The part of [`Vectors`] that a snapshot saves: everything but the descriptors.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct VectorsState {
     msix: MsixTable,
@@ -40,21 +40,22 @@ pub(crate) struct VectorsState {
 struct Source {
     signal: Arc<EventFlag>,
     irqfd: Option<Irqfd>,
-    /// How often this process has taken the signal.
+    /// How many times the VMM has read a signal from the eventfd.
     taken: u64,
 }
 
-/// Each source has the vector of its number, unless the table has only one for all.
+/// A device's interrupt sources. Source `n` uses MSI-X vector `n`, unless the table has only one
+/// vector, which all sources then share.
 pub(crate) struct Vectors {
     host: Arc<dyn Host>,
     path: DeliveryPath,
     msix: MsixTable,
     sources: Vec<Source>,
-    /// Those that the device's own mask lets through.
+    /// The sources that the device's own enable register lets through.
     enabled: u64,
-    /// Relayed, and no interrupt has been sent for them yet.
+    /// The sources that were relayed, and whose interrupt has not been sent yet.
     owed: u64,
-    /// Relayed, whether or not they were delivered, and not consumed since.
+    /// The sources that were relayed and not consumed since, whether or not they interrupted.
     unconsumed: u64,
     is_quiesced: bool,
     pub(crate) observer: Option<RelayObserver>,
@@ -101,7 +102,8 @@ impl Vectors {
     }
 
     pub(crate) fn restore(&mut self, state: &VectorsState) -> Result {
-        // Nothing may be live in between, or a signal from before could meet the restored masks.
+        // Quiesce meanwhile, or a signal from before the restore could be delivered under the
+        // restored masks.
         let was_quiesced = self.is_quiesced;
         self.set_quiesced(true)?;
         self.discard(ALL);
@@ -124,7 +126,7 @@ impl Vectors {
         })
     }
 
-    /// Drops the signals of `sources` that wait, as if they had never come.
+    /// Drops the waiting signals of `sources` without delivering them.
     pub(crate) fn discard(&mut self, sources: u64) {
         for source in self.each(self.raised(sources)) {
             self.sources[source].signal.take();
@@ -141,12 +143,12 @@ impl Vectors {
         &self.msix
     }
 
-    /// The signals of `sources` that have passed through this process.
+    /// How many signals of `sources` the VMM has read from their eventfds.
     pub(crate) fn count_taken(&self, sources: u64) -> u64 {
         self.each(sources).map(|source| self.sources[source].taken).sum()
     }
 
-    /// Takes the relayed signals among `sources`, and interrupts for them or holds them.
+    /// On the VMM's path, reads the eventfds of `sources`, and delivers or holds each signal.
     pub(crate) fn collect(&mut self, sources: u64) {
         let taken = if self.path == DeliveryPath::Vmm { self.take(sources) } else { 0 };
         self.owed |= taken;
@@ -163,13 +165,13 @@ impl Vectors {
         self.change_masks(|vectors| vectors.enabled = sources)
     }
 
-    /// A read of the MSI-X BAR.
+    /// Handles a read of the MSI-X BAR.
     pub(crate) fn read(&mut self, offset: u64, data: &mut [u8]) {
         let pending = if MsixTable::shows_pending(offset) { self.pending() } else { 0 };
         self.msix.read(offset, data, pending);
     }
 
-    /// The vectors for which only an MSI-X mask holds a signal back.
+    /// The pending bit array: the vectors with a signal that only an MSI-X mask holds back.
     pub(crate) fn pending(&mut self) -> u64 {
         let held = self.held(self.enabled);
         let masked = |&source: &usize| self.gate(source) == Gate::Masked;
@@ -191,7 +193,8 @@ impl Vectors {
         sources & self.unconsumed
     }
 
-    /// Returns those of `sources` that were held. They will not interrupt.
+    /// Clears the held signals of `sources`, so that they never interrupt. Returns the sources that
+    /// had one.
     pub(crate) fn consume(&mut self, sources: u64) -> u64 {
         if self.path == DeliveryPath::Kernel {
             // A live source's eventfd is an irqfd, which only the kernel may read.
@@ -221,6 +224,7 @@ impl Vectors {
         self.rewire()
     }
 
+    /// Attaches the irqfds of the live sources, and detaches the others.
     fn rewire(&mut self) -> Result {
         for source in self.each(ALL) {
             let message = self.message(source);
@@ -231,7 +235,8 @@ impl Vectors {
         Ok(())
     }
 
-    /// Sources that share a vector get one interrupt between them.
+    /// Sends an interrupt for each relayed signal whose source is live. Sources that share a vector
+    /// get one interrupt between them.
     fn deliver(&mut self) {
         let due = self.live(self.owed);
         self.tell(RelayResult::Delivered, due);
@@ -244,7 +249,7 @@ impl Vectors {
         self.msix.gate(if self.msix.len() == 1 { 0 } else { source })
     }
 
-    /// `None` unless the source is live.
+    /// The MSI that `source` sends, or `None` if it is not live.
     fn message(&self, source: usize) -> Option<Msi> {
         self.gate(source).msi().filter(|_| !self.is_quiesced && self.enabled >> source & 1 != 0)
     }

@@ -11,7 +11,7 @@ use tandem_os::EventFlag;
 
 use transcript::Transcript;
 
-/// Typed bytes that wait for the guest; past this, the typist waits.
+/// The most input that is queued for the guest. Beyond this, the host's writer waits.
 const INPUT_BACKLOG: usize = 1 << 20;
 /// Unread output at which a lossless stream makes the guest wait.
 const OUTPUT_BACKLOG: usize = 64 << 10;
@@ -25,9 +25,9 @@ pub enum WaitError {
     TimedOut,
 }
 
-/// The device on a stream's far side.
+/// The device at the guest's end of a stream.
 pub(crate) trait Pump: Send + Sync {
-    /// There is input, or room for output. Called without the stream's lock.
+    /// Called when there is new input, or new room for output. The stream's lock is not held.
     fn pump(&self);
 }
 
@@ -38,20 +38,20 @@ struct State {
     is_closed: bool,
     /// While this is set, the guest does not wait for the reader.
     is_unblocked: bool,
-    /// Each boot has a device of its own.
+    /// The current boot's device. A restart replaces it.
     device: Option<Weak<dyn Pump>>,
 }
 
 type Tap = Box<dyn FnMut(&[u8]) + Send>;
 
-/// Both directions. It outlives the device, so that it can go on across a restart, and be read
-/// after the guest's end.
+/// A console's input and output. It outlives the device, so that it carries on across a restart and
+/// can be read after the guest has ended.
 #[derive(Default)]
 pub struct Stream {
     lossless: bool,
     /// Raised at each output and at the close, so that one thread can wait on several streams.
     readable: Option<Arc<EventFlag>>,
-    /// Sees all output as it comes, and takes none of it from the reader.
+    /// Called with all output as it arrives. The reader still gets the same bytes.
     tap: Mutex<Option<Tap>>,
     state: Mutex<State>,
     has_output: Condvar,
@@ -61,7 +61,8 @@ pub struct Stream {
 
 /// The host's side.
 impl Stream {
-    /// A `lossless` stream makes the guest wait for the reader; another drops old output.
+    /// When the reader falls behind, a `lossless` stream makes the guest wait. Any other stream
+    /// drops its oldest output.
     pub fn new(lossless: bool, readable: Option<Arc<EventFlag>>) -> Arc<Self> {
         Arc::new(Self { lossless, readable, ..Self::default() })
     }
@@ -94,7 +95,8 @@ impl Stream {
             searched = state.output.end().saturating_sub(text.len());
             if self.is_full(&state) && !state.output.read_to(searched).is_empty() {
                 self.made_room(&mut state);
-                // The lock was let go, so look again; but a flood must not outlast the deadline.
+                // `made_room` released the lock, so search again. Check the deadline first, or a
+                // guest that never stops writing would keep us here.
                 if deadline.is_none_or(|at| Instant::now() < at) {
                     continue;
                 }
@@ -108,7 +110,7 @@ impl Stream {
         self.state.lock().output.tail(count)
     }
 
-    /// Waits for room, and queues the start of `bytes` for the guest.
+    /// Waits for room, queues as much of `bytes` as fits, and returns how much that was.
     pub fn write(&self, bytes: &[u8], deadline: Option<Instant>) -> Result<usize, WaitError> {
         let mut state = self.state.lock();
         while state.input.len() == INPUT_BACKLOG || state.is_closed {
@@ -160,13 +162,13 @@ impl Stream {
     }
 }
 
-/// The device's side. It may hold its own lock in all but [`Self::wait_for_room`].
+/// The device's side. The device may hold its own lock in every call but [`Self::wait_for_room`].
 impl Stream {
     pub(crate) fn connect(&self, device: Weak<dyn Pump>) {
         self.state.lock().device = Some(device);
     }
 
-    /// Never waits. The caller asks for room between two calls.
+    /// Appends output without waiting. The caller must check for room before it pushes more.
     pub(crate) fn push_output(&self, bytes: &[u8]) {
         if let Some(tap) = &mut *self.tap.lock() {
             tap(bytes);
@@ -188,12 +190,13 @@ impl Stream {
         });
     }
 
-    /// If there is input, shows `take` its start. That returns how much it took, as does this.
+    /// If there is input, passes the start of it to `take`, which returns how many bytes it
+    /// consumed. Returns that count.
     pub(crate) fn offer_input(&self, take: impl FnOnce(&[u8]) -> usize) -> usize {
         let input = &mut self.state.lock().input;
         let count = if input.is_empty() { 0 } else { take(input.as_slices().0) };
         input.drain(..count);
-        // Waking the typist for every byte would cost more than the bytes.
+        // Wake the writer only when half the backlog is free. A wake-up for each byte is too slow.
         if count > 0 && input.len() < INPUT_BACKLOG / 2 {
             self.has_input_room.notify_all();
         }

@@ -2,18 +2,18 @@
 
 use std::collections::VecDeque;
 
-/// The latest output of a guest, and how far the host has read. Places count from the first byte
-/// that there ever was.
+/// A guest's latest output, and how far the host has read. Positions count from the stream's first
+/// byte, including bytes that have been dropped.
 #[derive(Default)]
 pub(super) struct Transcript {
     bytes: VecDeque<u8>,
-    /// The place of `bytes[0]`.
+    /// The position of `bytes[0]`.
     first: usize,
     read: usize,
 }
 
 impl Transcript {
-    /// Past this, the oldest bytes go.
+    /// Beyond this size, the oldest bytes are dropped.
     const CAPACITY: usize = 1 << 20;
 
     pub(super) fn push(&mut self, bytes: &[u8], keeps_unread: bool) {
@@ -33,14 +33,14 @@ impl Transcript {
         self.end() - self.read
     }
 
-    /// The place just after the first unread `text` that starts at `from` or later.
+    /// The position just after the first unread `text` that starts at `from` or later.
     pub(super) fn find(&self, text: &[u8], from: usize) -> Option<usize> {
         let from = from.max(self.read);
         let is_at = |at: &usize| self.bytes.range(at - self.first..).take(text.len()).eq(text);
         (from..=self.end()).find(is_at).map(|at| at + text.len())
     }
 
-    /// Reads on, for at most `count` bytes.
+    /// Reads up to `count` unread bytes.
     pub(super) fn read(&mut self, count: usize) -> Vec<u8> {
         let bytes: Vec<u8> =
             self.bytes.range(self.read - self.first..).take(count).copied().collect();

@@ -1,5 +1,5 @@
-//! A balloon that is never inflated. It is there for free page reporting: the guest lends it
-//! blocks that it has freed, and the host takes their memory back.
+//! A virtio balloon that is never inflated. It exists for free page reporting: the guest reports
+//! blocks that it has freed, and the host reclaims their memory.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,9 +11,9 @@ use super::queues::QUEUE_SIZE;
 use super::{Backend, Identity, Queues};
 use crate::host::{Host, Result};
 
-/// After the queues to inflate and to deflate.
+/// Queues 0 and 1 are the inflate and deflate queues.
 const REPORTING_QUEUE: usize = 2;
-/// VIRTIO_BALLOON_F_REPORTING. virtio-bindings has no constants of the balloon.
+/// VIRTIO_BALLOON_F_REPORTING, which virtio-bindings does not define.
 const HAS_REPORTING: u32 = 1 << 5;
 
 /// The device.
@@ -24,12 +24,12 @@ pub struct VirtioBalloon {
 }
 
 impl VirtioBalloon {
-    /// It asks the guest for nothing.
+    /// Creates a balloon whose target size is always zero.
     pub fn new(host: Arc<dyn Host>, ram: GuestMemoryMmap) -> Result<Arc<Self>> {
         Ok(Arc::new(Self { queues: Queues::new(ram, 3)?, host, reported: 0.into() }))
     }
 
-    /// The bytes that went back to the host, in all.
+    /// The total number of bytes returned to the host.
     pub fn reported(&self) -> u64 {
         self.reported.load(Ordering::Relaxed)
     }
@@ -37,7 +37,7 @@ impl VirtioBalloon {
 
 impl Backend for VirtioBalloon {
     fn identity(&self) -> Identity {
-        // No pages are wanted, and none are held.
+        // The configuration is all zeroes: the target size and the actual size are both 0.
         Identity {
             kind: VIRTIO_ID_BALLOON,
             class: 0x00ff,

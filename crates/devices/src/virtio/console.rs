@@ -1,5 +1,5 @@
-//! A virtio console with one named port on a [`Stream`]. Linux makes such a port a plain
-//! character device, with none of a terminal's meddling.
+//! A virtio console with one named port on a [`Stream`]. Linux makes such a port a plain character
+//! device, so no terminal processing changes the bytes.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ const TRANSMIT: usize = 1;
 const CONTROL_RECEIVE: usize = 2;
 const CONTROL_TRANSMIT: usize = 3;
 
-// virtio-bindings has no constants of the console.
+// virtio-bindings does not define the console's constants.
 const MULTIPORT: u32 = 1 << 1;
 
 const DEVICE_READY: u8 = 0;
@@ -27,12 +27,14 @@ const PORT_READY: u8 = 3;
 const PORT_OPEN: u8 = 6;
 const PORT_NAME: u8 = 7;
 
-/// The device. It needs no thread: it never waits, and goes on when the stream has room.
+/// The device. It needs no thread because it never blocks: when the stream is full, it leaves the
+/// guest's buffers queued until there is room.
 pub struct VirtioConsole {
     queues: Queues,
     stream: Arc<Stream>,
     name: &'static str,
-    /// Control messages for the guest. Its lock also keeps the bytes in order.
+    /// Control messages that wait for a buffer from the guest. `pump` holds this lock throughout,
+    /// which also keeps the data in order.
     owed: Mutex<VecDeque<Vec<u8>>>,
 }
 
@@ -45,12 +47,13 @@ impl VirtioConsole {
         Ok(console)
     }
 
-    /// What to say to a control message. Each is about port 0.
+    /// The replies to a control message from the guest. All are about port 0.
     fn replies(&self, message: &[u8]) -> Option<VecDeque<Vec<u8>>> {
         let reply = |event| vec![0, 0, 0, 0, event, 0, 1, 0];
         match *message {
             [_, _, _, _, DEVICE_READY, 0, 1, 0] => Some([reply(PORT_ADD)].into()),
-            // Open comes first, so that a port that has its name can be read.
+            // Send PORT_OPEN before PORT_NAME, so that the port is readable once the guest finds
+            // it.
             [0, 0, 0, 0, PORT_READY, 0, 1, 0] => {
                 Some([reply(PORT_OPEN), [&reply(PORT_NAME), self.name.as_bytes()].concat()].into())
             }
@@ -90,7 +93,7 @@ impl Pump for VirtioConsole {
 
 impl Backend for VirtioConsole {
     fn identity(&self) -> Identity {
-        // No size, and one port.
+        // The configuration is 0 columns, 0 rows, and at most one port.
         Identity {
             kind: VIRTIO_ID_CONSOLE,
             class: 0x0780,

@@ -16,19 +16,19 @@ pub use share_guard::GuardedServer;
 
 /// The part of a virtio device that never changes.
 pub struct Identity {
-    /// Virtio's number for this kind of device.
+    /// The virtio device ID.
     kind: u32,
     /// The PCI class and subclass.
     class: u16,
-    /// The features below bit 32.
+    /// The device's feature bits 0 to 31.
     features: u32,
-    /// Read-only.
+    /// The device-specific configuration, which the guest can only read.
     config: Vec<u8>,
 }
 
-/// What lies behind the transport.
+/// The device-specific half of a virtio device. [`VirtioPci`] is its transport.
 pub trait Backend: Send + Sync {
-    /// Asked once.
+    /// The device's ID, features and configuration. The transport calls this once.
     fn identity(&self) -> Identity;
     /// The queues that it serves.
     fn queues(&self) -> &Queues;

@@ -1,4 +1,4 @@
-//! The PCI transport of virtio 1, with MSI-X alone.
+//! The virtio 1 PCI transport. It interrupts only through MSI-X.
 
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ const DEVICE_CONFIG: u32 = 0x400;
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const FEATURES_OK: u8 = VIRTIO_CONFIG_S_FEATURES_OK.to_le_bytes()[0];
 
-/// The registers that the backend does not see.
+/// The common configuration registers that only the transport uses.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Selection {
     device_features_half: u32,
@@ -48,7 +48,7 @@ pub struct VirtioPci {
 }
 
 impl VirtioPci {
-    /// In its state after a reset.
+    /// Wraps `backend` in a transport that is in its reset state.
     pub fn new(host: Arc<dyn Host>, backend: Arc<dyn Backend>) -> Result<Arc<Self>> {
         let interrupts = &backend.queues().interrupts;
         let vector_count = u16::try_from(interrupts.len()).unwrap_or(0);
@@ -90,12 +90,12 @@ impl VirtioPci {
             (accepted.into(), 4),
             (config_vector.unwrap_or(NO_VECTOR).into(), 2),
             (state.queues.len() as u64, 2),
-            // With the configuration's generation, which stays 0.
+            // The high byte is `config_generation`, which stays 0.
             (state.status.into(), 2),
             (queue.into(), 2),
         ];
         if let Some((ring, vector)) = state.queues.get(usize::from(queue)) {
-            // All queues share one address to notify, at offset 0.
+            // `queue_notify_off` is 0, because all queues share one notification address.
             fields.extend([
                 (ring.size().into(), 2),
                 ((*vector).into(), 2),
@@ -165,12 +165,12 @@ impl VirtioPci {
     }
 }
 
-/// A `virtio_pci_cap` from its type on, for a structure in BAR 0.
+/// Builds a `virtio_pci_cap`, from its `cfg_type` field on, for a structure in BAR 0.
 fn capability(kind: u8, offset: u32, length: u32, more: &[u8]) -> Vec<u8> {
     [&[kind, 0, 0, 0, 0], &offset.to_le_bytes()[..], &length.to_le_bytes(), more].concat()
 }
 
-/// What lies past the end of `structure` reads as zero.
+/// Reads from `structure` at `offset`. Bytes past its end read as zero.
 fn copy_from(structure: &[u8], offset: u64, data: &mut [u8]) {
     let bytes = structure.iter().skip(usize::try_from(offset).unwrap_or(usize::MAX));
     data.iter_mut().zip(bytes.chain(std::iter::repeat(&0))).for_each(|(out, &byte)| *out = byte);

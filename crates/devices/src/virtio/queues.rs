@@ -11,18 +11,19 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::host::Result;
 
-/// Also the most that a backend does at one notification: a hostile ring can refill itself.
+/// The largest queue size. It also caps the requests that a backend handles per notification,
+/// because a hostile guest can make a ring refill itself.
 pub(super) const QUEUE_SIZE: u16 = 128;
-/// A request that brings more is passed on empty.
+/// A request with more readable bytes than this reaches the backend with none.
 const LARGEST_REQUEST: usize = 256 << 10;
 
 pub(super) const NO_VECTOR: u16 = 0xffff;
 
 pub(super) struct State {
     pub(super) status: u8,
-    /// Each with its MSI-X vector.
+    /// Each virtqueue, with its MSI-X vector.
     pub(super) queues: Vec<(Queue, u16)>,
-    /// A request from before a reset must not be completed after it.
+    /// Counts resets, so that a request taken before a reset is not completed after it.
     resets: u64,
     /// While this is set, no request is taken.
     pub(super) is_quiesced: bool,
@@ -32,11 +33,11 @@ pub(super) struct State {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct QueuesSnapshot(u8, Vec<(QueueState, u16)>);
 
-/// Buffers that the guest has handed over.
+/// One descriptor chain from the guest.
 pub(super) struct Request {
-    /// The content of those that the device reads.
+    /// The contents of the device-readable buffers.
     pub(super) bytes: Vec<u8>,
-    /// Those that it writes.
+    /// The address and length of each device-writable buffer.
     pub(super) room: Vec<(GuestAddress, usize)>,
     queue: usize,
     head: u16,
@@ -139,7 +140,7 @@ impl Queues {
             written += part.len();
         }
         let (ring, vector) = &mut state.queues[request.queue];
-        // A ring that cannot be written is the guest's loss.
+        // If the used ring is not writable, only the guest that set it up is harmed.
         let _ = ring.add_used(&self.ram, request.head, u32::try_from(written).unwrap_or(u32::MAX));
         if let Some(interrupt) = self.interrupts.get(usize::from(*vector)) {
             interrupt.raise();

@@ -18,7 +18,7 @@ const HAS_MOUNT_TAG: u32 = 1;
 struct Shared {
     queues: Queues,
     has_work: EventFlag,
-    /// Locked from the taking of a request until its completion.
+    /// Held from taking a request until completing it, so that `finish_requests` can wait on it.
     server: Mutex<GuardedServer>,
 }
 

@@ -1,8 +1,8 @@
 //! Keeps a 9P2000.L client within its folder.
 //!
-//! The `p9` server never follows a symbolic link, but it counts on a chroot for the rest: it takes
-//! `..` and slashes in names, opens devices and FIFOs, finds its root by name at each attach, and
-//! knows no read-only mode and no limit.
+//! The `p9` server never follows a symbolic link, but it relies on a chroot for the rest. It
+//! accepts `..` and slashes in names, opens devices and FIFOs, looks its root up by path at each
+//! attach, and has neither a read-only mode nor a limit on open files.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -40,10 +40,10 @@ const EMFILE: u32 = 24;
 const EROFS: u32 = 30;
 const EOPNOTSUPP: u32 = 95;
 
-/// Each holds one or two of the host's descriptors.
+/// The limit on fids, the client's file handles. Each holds one or two host descriptors.
 const MOST_FIDS: usize = 16_384;
 
-/// The access mode, O_CREAT and O_TRUNC.
+/// The open flags that can change a file: the access mode, O_CREAT and O_TRUNC.
 const OPENS_TO_CHANGE: u32 = 0o1103;
 const SETS_MODE: u32 = 1;
 const SET_UID_OR_GID: u32 = 0o6000;
@@ -52,10 +52,10 @@ const DIRECTORY: u32 = 0o040_000;
 const REGULAR: u32 = 0o100_000;
 const SYMLINK: u32 = 0o120_000;
 
-/// An errno for the client.
+/// A result whose error is the errno to send to the client.
 type Checked<T = ()> = Result<T, u32>;
 
-/// The rest of a message.
+/// The part of a 9P message that has not been parsed yet.
 struct Fields<'a>(&'a [u8]);
 
 impl Fields<'_> {
@@ -65,7 +65,7 @@ impl Fields<'_> {
         Ok(*field)
     }
 
-    /// Passes the header.
+    /// Consumes the header, and returns the message type.
     fn kind(&mut self) -> Checked<u8> {
         self.array().map(|[_, _, _, _, kind, _, _]| kind)
     }
@@ -74,7 +74,7 @@ impl Fields<'_> {
         self.array().map(u32::from_le_bytes)
     }
 
-    /// Passes one entry of a folder, and no path.
+    /// Consumes a name, and refuses it if it is `..` or contains a slash.
     fn name(&mut self) -> Checked {
         let length = u16::from_le_bytes(self.array()?).into();
         let name = self.0.split_off(..length).ok_or(EINVAL)?;
@@ -89,7 +89,8 @@ impl Fields<'_> {
 /// The server of one share.
 pub struct GuardedServer {
     server: p9::Server,
-    /// The guest may be able to rename a folder above it, through another share.
+    /// Keeps the root open, so that it is found by descriptor and not by path. Through another
+    /// share, the guest may be able to rename a folder above it.
     _root: File,
     read_only: bool,
     /// The client's handles on files.
@@ -98,7 +99,7 @@ pub struct GuardedServer {
 }
 
 impl GuardedServer {
-    /// It serves the folder that is at `folder` now, wherever that goes.
+    /// Serves the folder that is at `folder` now, even if it is moved later.
     pub fn new(folder: &Path, read_only: bool) -> io::Result<Self> {
         let root = File::open(folder)?;
         let path = format!("/proc/self/fd/{}/.", root.as_raw_fd());
@@ -106,7 +107,7 @@ impl GuardedServer {
         Ok(Self { server, _root: root, read_only, fids: BTreeSet::new(), most_fids: MOST_FIDS })
     }
 
-    /// The reply to one request, whatever that holds.
+    /// Returns the reply to one request. A malformed or forbidden request gets an error reply.
     pub fn answer(&mut self, message: &[u8]) -> Vec<u8> {
         self.check(message).and_then(|()| self.pass_and_count(message)).unwrap_or_else(|errno| {
             let tag = message.get(5..7).unwrap_or(&[0xff; 2]);
@@ -114,7 +115,7 @@ impl GuardedServer {
         })
     }
 
-    /// Keeps `fids` as the server has them.
+    /// Forwards `message` to the server, and keeps `fids` in step with the server's own table.
     fn pass_and_count(&mut self, message: &[u8]) -> Checked<Vec<u8>> {
         let mut fields = Fields(message);
         let (kind, fid) = (fields.kind()?, fields.number());
@@ -130,7 +131,7 @@ impl GuardedServer {
         let mut answer = Fields(&reply);
         match kind {
             _ if answer.kind()? == ERROR => {}
-            // A walk that stops short makes no fid.
+            // A walk that resolves only some of its names creates no fid.
             WALK if answer.array::<2>() != fields.array() => {}
             ATTACH | WALK => self.fids.extend(new_fid),
             CLUNK => _ = self.fids.remove(&fid?),
@@ -182,7 +183,8 @@ impl GuardedServer {
         }
     }
 
-    /// A device leads out of the folder, and a FIFO would block the server.
+    /// Returns the file type of `fid`, and refuses special files: a device node would give access
+    /// outside the folder, and a FIFO would block the server.
     fn ordinary_type(&mut self, fid: u32) -> Checked<u32> {
         let reply = self
             .pass(&[&[19, 0, 0, 0, GETATTR, 0, 0], &fid.to_le_bytes()[..], &[0xff; 8]].concat())?;

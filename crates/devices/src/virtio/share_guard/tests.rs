@@ -1,4 +1,4 @@
-//! The guard against a hostile client. `fuzz/` has one that is random.
+//! Tests the guard against a hostile client. `fuzz/` does the same with random requests.
 
 use std::os::unix::fs::{PermissionsExt, symlink};
 

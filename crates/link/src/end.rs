@@ -9,7 +9,7 @@ use tandem_os::EventFlag;
 use crate::memory::{DEFAULT_SHM_SIZE, Words};
 use crate::{EVENTS, Error, Event, Refusal, SharedMemory, Side, check_shm_size};
 
-/// What an end insists on. It takes the link's for what it leaves open.
+/// What an end requires of the link. For a field that is `None`, it accepts what the link has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Request {
     /// The side to take.
@@ -21,7 +21,7 @@ pub struct Request {
 /// One direction's eventfds, by [`Event::index`].
 pub(crate) type Signals = [Arc<EventFlag>; EVENTS];
 
-/// Fills one direction from `next`.
+/// Builds one direction's eventfds by calling `next` for each event.
 pub(crate) fn signals(
     mut next: impl FnMut() -> Result<EventFlag, Error>,
 ) -> Result<Signals, Error> {
@@ -33,7 +33,7 @@ fn fresh_signals() -> Result<Signals, Error> {
     signals(|| Ok(EventFlag::new()?))
 }
 
-/// All that one end needs, seen from that end.
+/// The side, memory and eventfds that one end needs. The first end sends these to the second.
 #[derive(Debug)]
 pub(crate) struct Seat {
     pub(crate) side: Side,
@@ -54,7 +54,8 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// Reaches the peer, or waits for the next one.
+    /// The eventfd that signals `event` to the peer. With no peer, the signal waits for the next
+    /// one.
     pub fn signal(&self, event: Event) -> &Arc<EventFlag> {
         &self.outgoing[event.index()]
     }
@@ -62,7 +63,7 @@ impl Peer {
 
 /// What an end tells its observer.
 pub enum LinkChange<'a> {
-    /// The peer as it is now.
+    /// The peer's current state.
     Peer(&'a Peer),
     /// The peer that left is about to come back from a restart. Signals of its old boot that still
     /// wait must be dropped, or they would be taken for signals of the new one.
@@ -76,7 +77,7 @@ type Observer = Box<dyn FnMut(LinkChange) + Send>;
 struct PeerState {
     peer: Peer,
     observer: Option<Observer>,
-    /// A failure that no observer has heard of yet.
+    /// A failure that came while there was no observer. The next observer gets it.
     failure: Option<Error>,
 }
 
@@ -91,8 +92,8 @@ pub struct End {
 }
 
 impl End {
-    /// Takes the first end of a link that nobody is on. The link is a new one, unless this end
-    /// follows a `former` one after a restart: then it has that one's memory and words.
+    /// Creates the first end of a link. After a restart, `former` is the end that this one
+    /// replaces, and its shared memory and message words are kept.
     pub(crate) fn first(request: Request, former: Option<&Self>) -> Result<Arc<Self>, Error> {
         let size = request.shm_size.unwrap_or(DEFAULT_SHM_SIZE);
         check_shm_size(size)?;
@@ -109,7 +110,7 @@ impl End {
         })
     }
 
-    /// Takes the seat that the other end offered.
+    /// Creates the second end, from the resources that the first end offered.
     pub(crate) fn second(seat: Seat) -> Result<Arc<Self>, Error> {
         Self::new(seat).inspect(|end| end.peer_arrived())
     }
@@ -131,17 +132,18 @@ impl End {
         &self.memory
     }
 
-    /// What the peer raises for `event`. It stays the same from one peer to the next.
+    /// The eventfd that the peer raises for `event`. It stays the same from one peer to the next.
     pub fn incoming(&self, event: Event) -> &Arc<EventFlag> {
         &self.incoming[event.index()]
     }
 
-    /// Stores this end's message word. EventFlag DATA afterwards.
+    /// Stores this end's message word. Signal DATA afterwards.
     pub fn store_word(&self, channel: usize, word: u32) {
         self.words.store(self.side, channel, word);
     }
 
-    /// Stores a word as if the peer had, unless there is one: it may count on its last word.
+    /// Stores a word as if the peer had written it, and returns whether it did. It refuses while a
+    /// peer is attached, because that peer may rely on its last word.
     pub fn forge_peer_word(&self, channel: usize, word: u32) -> bool {
         let peer = &self.state.lock().peer;
         if !peer.attached {
@@ -185,12 +187,13 @@ impl End {
         drop(observer);
     }
 
-    /// What an end asks for that follows this one after a restart.
+    /// The request with which this end asks for the same side and size again after a restart.
     pub(crate) fn same_seat(&self) -> Request {
         Request { side: Some(self.side), shm_size: Some(self.memory.size()) }
     }
 
-    /// The free seat, if `request` fits it. `is_restart` says that the last peer asks for it again.
+    /// Returns the resources for the free side, if `request` matches it. `is_restart` means that
+    /// the request comes from the previous peer, after a restart.
     pub(crate) fn offer(&self, request: Request, is_restart: bool) -> Result<Seat, Refusal> {
         if request.side == Some(self.side) {
             return Err(Refusal::SideTaken(self.side));
@@ -228,7 +231,8 @@ impl End {
         self.met.raise();
     }
 
-    /// A dying VM's irqfds can outlive it and swallow signals, so its eventfds are replaced.
+    /// Marks the peer as gone, and replaces the outgoing eventfds: a dying VM's irqfds can outlive
+    /// it, and would swallow signals meant for the next peer.
     pub(crate) fn peer_left(&self) {
         match fresh_signals() {
             Ok(outgoing) => self.change_peer(|peer| {
@@ -278,7 +282,7 @@ impl Deref for Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        // The observer may hold the end, which would keep both alive.
+        // The observer may hold an `Arc` of the end, and that cycle would leak both.
         self.end.stop_observing();
         if let Some(leave) = self.leave.take() {
             leave();

@@ -1,3 +1,5 @@
+//! The ways in which joining or following a link can fail.
+
 use tandem_os::OsError;
 use tandem_spec::{ErrorKind, Side, Size};
 

@@ -1,6 +1,8 @@
-/// The channels of a link.
+//! The channels of a mailbox link, and the events on them.
+
+/// The number of channels on a link.
 pub const CHANNELS: usize = 8;
-/// The events in each direction: DATA and TX_DONE on every channel.
+/// The number of events in each direction: DATA and TX_DONE on every channel.
 pub const EVENTS: usize = 2 * CHANNELS;
 
 /// What one end can signal to the other.

@@ -1,4 +1,4 @@
-//! Bytes with descriptors over a UNIX socket. Neither call ever waits.
+//! Sends and receives bytes with descriptors (SCM_RIGHTS) on a UNIX socket, without blocking.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -14,10 +14,10 @@ use tandem_os::{Context, EventFlag};
 
 use crate::Error;
 
-/// The most that Linux passes in one message.
+/// The most descriptors that Linux passes in one message (SCM_MAX_FD).
 const MOST: usize = 253;
 
-/// For a message so short that it goes whole or not at all.
+/// Sends one message. It must be short enough that the kernel never sends only a part.
 pub(crate) fn send(
     stream: &UnixStream,
     bytes: &[u8],
@@ -59,7 +59,7 @@ pub(crate) fn receive(
         return Err(Error::Protocol("it sent the wrong number of descriptors"));
     }
     if received.flags.contains(ReturnFlags::CTRUNC) {
-        // There was room in the buffer, so there was none in the descriptor table.
+        // Our buffer fits any message, so truncation means that the descriptor table is full.
         Err(Errno::MFILE).context(action)?;
     }
     Ok(Some(received.bytes))

@@ -1,6 +1,6 @@
 //! The eventfds and shared memory of a link, and how its two ends come to hold them.
 //!
-//! This crate knows no guest. It is internal to `tandem-vmm` and has no stable interface.
+//! This crate knows nothing of guests. It is internal to `tandem-vmm` and has no stable interface.
 
 mod end;
 mod error;

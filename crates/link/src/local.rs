@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 
 use crate::{End, Error, Membership, Refusal, Request};
 
-/// A meeting place within one process, with the rules of a socket's path. Clones are the same place.
+/// The in-process equivalent of a link's socket path, with the same rules for joining. Clones refer
+/// to the same link.
 #[derive(Clone, Default)]
 pub struct LocalLink(Arc<Mutex<Vec<Arc<End>>>>);
 
@@ -17,7 +18,7 @@ impl LocalLink {
         self.take_seat(request, None)
     }
 
-    /// Takes the seat of `former` again after a restart. `former` must have left the link.
+    /// Joins on the side of `former` again after a restart. `former` must have left the link.
     pub fn rejoin(&self, former: &End) -> Result<Membership, Error> {
         self.take_seat(former.same_seat(), Some(former))
     }

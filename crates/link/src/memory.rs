@@ -1,3 +1,5 @@
+//! A link's shared memory, and the page that holds its message words.
+
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,7 +16,7 @@ pub(crate) const MIN_SHM_SIZE: u64 = 4 << 10;
 pub(crate) const DEFAULT_SHM_SIZE: u64 = 2 << 20;
 pub(crate) const MAX_SHM_SIZE: u64 = 64 << 30;
 
-/// With these, no holder can change the size or take away the right to write.
+/// With these seals, no process can resize the memfd or add a seal that forbids writing.
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 const TMPFS_MAGIC: i64 = 0x0102_1994;
 
@@ -34,12 +36,12 @@ pub(crate) fn sealed_memfd(name: &str, size: u64) -> Result<OwnedFd, Error> {
 }
 
 fn is_sealed(fd: impl AsFd) -> bool {
-    // On hugetlbfs, a punched hole could fail to fill again.
+    // Refuse hugetlbfs: a peer could punch a hole there, and faulting the page back in can fail.
     rustix::fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SEALS))
         && rustix::fs::fstatfs(&fd).is_ok_and(|fs| fs.f_type == TMPFS_MAGIC)
 }
 
-/// A mapped file. No holder can shrink a mailbox's, so no access to that ends in SIGBUS.
+/// A mapped file. A mailbox's is sealed against shrinking, so accessing it never raises SIGBUS.
 #[derive(Debug)]
 pub struct SharedMemory {
     file: Arc<File>,
@@ -74,12 +76,12 @@ impl SharedMemory {
         Self::foreign(fd)
     }
 
-    /// Whether the host may touch the mapping: the file has its size for good.
+    /// Whether the file is sealed against shrinking, so that the host can safely touch the mapping.
     pub fn is_sealed(&self) -> bool {
         is_sealed(self) && self.file.metadata().is_ok_and(|file| file.len() >= self.size())
     }
 
-    /// Keeps it all in the host's memory, for as long as it is mapped here.
+    /// Locks the mapping into the host's RAM, until it is unmapped.
     pub fn lock(&self) -> io::Result<()> {
         // SAFETY: the range is this mapping, and locking changes no byte.
         Ok(unsafe { rustix::mm::mlock(self.mapping.as_ptr().cast(), self.mapping.size()) }?)

@@ -1,4 +1,4 @@
-//! The server, on a thread.
+//! The broker: Tandem's ivshmem server, which runs on a thread of its own.
 
 use std::fs::{File, OpenOptions};
 use std::os::fd::OwnedFd;
@@ -21,21 +21,24 @@ use crate::{Error, PrivateListener, check_shm_size, fds};
 /// The most clients at one time.
 pub const MAX_PEERS: u16 = 256;
 
-/// As in QEMU's example server.
+/// The same default as in QEMU's example server.
 const DEFAULT_SHM_SIZE: u64 = 4 << 20;
-/// After the kernel had no room, and no event will say when it has.
+/// The wait before retrying after the kernel ran out of a resource. No poll event reports its
+/// return.
 const RETRY: Duration = Duration::from_millis(20);
 
 /// What a broker hands out.
 #[derive(Clone)]
 pub struct BrokerOptions {
-    /// Without one: that of an existing memory file, or 4 MiB.
+    /// The size of the shared memory. The default is that of an existing memory file, or else 4
+    /// MiB.
     pub shm_size: Option<u64>,
-    /// For each peer.
+    /// The number of vectors that each peer gets.
     pub vectors: u16,
-    /// In place of a sealed memfd.
+    /// A file to use as the shared memory, in place of a sealed memfd.
     pub memory_file: Option<PathBuf>,
-    /// Is told why a client was refused, once for each run of refusals. It must not wait.
+    /// Called with the reason when a client is refused, but only for the first of consecutive
+    /// refusals. It must not block.
     pub on_refusal: Arc<dyn Fn(Error) + Send + Sync>,
 }
 
@@ -52,7 +55,7 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// It answers at `path` when this returns.
+    /// Starts a broker. It is listening at `path` when this returns.
     pub fn start(path: &Path, options: BrokerOptions) -> Result<Self, Error> {
         Ok(Self::with_clients(Some(path), options, 0)?.0)
     }
@@ -99,7 +102,7 @@ impl Broker {
     }
 }
 
-/// A file that has content keeps it, and its size.
+/// Opens or creates the memory file. One that is not empty keeps its content and its size.
 fn open_memory(path: &Path, asked: Option<u64>) -> Result<File, Error> {
     let action = "open the memory file";
     let mut options = OpenOptions::new();
@@ -120,7 +123,7 @@ struct Member {
     stream: UnixStream,
     vectors: Arc<[EventFlag]>,
     outbox: Outbox,
-    /// Its socket is full, so there is no point in sending before it says otherwise.
+    /// The client's socket is full. Nothing more is sent until poll reports an event on it.
     is_stalled: bool,
 }
 
@@ -128,10 +131,11 @@ struct Server {
     listener: Option<PrivateListener>,
     memory: Arc<OwnedFd>,
     options: BrokerOptions,
-    /// Oldest first: the others hear of a newcomer before it can ring them.
+    /// The clients, oldest first, so that the others are told of a newcomer before it can ring
+    /// them.
     members: Vec<Member>,
-    /// A descriptor that is closed just before each accept. Even with none left, a caller can then
-    /// be accepted and told why it is refused.
+    /// A descriptor held in reserve and closed just before each accept, so that a client can be
+    /// accepted and told why it is refused even when the process has no other descriptors left.
     spare: Option<EventFlag>,
     is_refusing: bool,
     retry_at: Option<Instant>,
@@ -144,20 +148,21 @@ impl Server {
             for member in self.members.iter_mut().filter(|member| !member.is_stalled) {
                 match member.outbox.flush(&member.stream) {
                     Err(Errno::AGAIN) => member.is_stalled = true,
-                    // A hang-up shows in the next wait; the rest is too many descriptors in flight.
+                    // Either the client hung up, which the next poll shows, or too many descriptors
+                    // are in flight.
                     Err(_) => self.retry_at = Some(Instant::now() + RETRY),
                     Ok(()) => {}
                 }
             }
             let events = self.wait(stop);
             self.retry_at = None;
-            // Departures first, so that one who replaces another gets its ID.
+            // Handle departures first, so that a client that replaces another gets its ID.
             self.read_clients(&events);
             self.admit();
         }
     }
 
-    /// What each member's socket has to say.
+    /// Waits for activity, and returns the poll events. The members' come first, in order.
     fn wait(&self, stop: &EventFlag) -> Vec<PollFlags> {
         let interest = |it: &Member| {
             if it.is_stalled { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
@@ -174,7 +179,8 @@ impl Server {
         fds.iter().map(PollFd::revents).collect()
     }
 
-    /// A client may announce a restart. Anything else that comes from one is its end.
+    /// Handles input from clients. A client may announce a restart; any other byte, or a hang-up,
+    /// disconnects it.
     fn read_clients(&mut self, events: &[PollFlags]) {
         let (mut events, mut gone, mut restarted) = (events.iter(), Vec::new(), Vec::new());
         self.members.retain_mut(|member| {
@@ -195,7 +201,7 @@ impl Server {
         });
         for member in &mut self.members {
             gone.iter().for_each(|&id| member.outbox.left(id));
-            // The eventfds stay the same, so a peer that hears of this late loses no ring.
+            // A restart keeps the eventfds, so a peer that learns of it late loses no doorbell.
             for (id, vectors) in &restarted {
                 if *id == member.id {
                     member.outbox.confirm_restart(*id);
@@ -250,8 +256,9 @@ impl Server {
     }
 }
 
-/// Descriptors in unread sockets count against the sender's limit, so each client gets a share of
-/// that, and at least the room for one join.
+/// Shrinks a client's send buffer. Descriptors that wait unread in a socket count against the
+/// sender's RLIMIT_NOFILE, so each client gets only a share of that limit, but always enough for
+/// one join.
 fn limit_unread(stream: &UnixStream, vectors: usize) {
     const BYTES_PER_MESSAGE: usize = 512;
     let limit =

@@ -1,4 +1,4 @@
-//! One peer's view of the others.
+//! The ivshmem client: joins a server, and keeps track of the other peers and their eventfds.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,9 +15,9 @@ use super::{MEMORY, OUT_OF_DESCRIPTORS, RESTART, TOO_MANY_PEERS, VERSION, check_
 use crate::socket::{MAGIC, connect};
 use crate::{Error, JoinDeadline, SharedMemory, fds};
 
-/// For a server that is just starting, and for one that gives no vectors.
+/// How long to wait for a server that is still starting, or for our first vector.
 const GRACE: Duration = Duration::from_secs(2);
-/// Messages between two looks at whether to stop.
+/// The most messages to read before checking again whether to stop.
 const BATCH: usize = 1024;
 
 /// Each peer's eventfds by vector, this one's own included.
@@ -63,11 +63,11 @@ impl Messages {
 struct Inbound {
     messages: Messages,
     observer: Option<Observer>,
-    /// A failure that no observer has heard of yet.
+    /// A failure that came while there was no observer. The next observer gets it.
     failure: Option<Error>,
 }
 
-/// A peer.
+/// One peer of an ivshmem server.
 pub struct Client {
     id: u16,
     vectors: usize,
@@ -110,7 +110,8 @@ impl Client {
             has_answered: EventFlag::new()?,
             inbound: Mutex::new(Inbound { messages, observer: None, failure: None }),
         });
-        // Our own vectors come last, so with the first of them we know all who were here before.
+        // The server sends our own vectors last, so once the first arrives we know every earlier
+        // peer.
         while client.catch_up() && !client.peers.read().contains_key(&id) {
             match deadline.at_most(GRACE).wait(Some(stream.as_fd()), "its vectors") {
                 Err(Error::Silent(_)) => break,
@@ -128,7 +129,7 @@ impl Client {
         Ok(Connection { client, _worker: worker? })
     }
 
-    /// What the server calls this peer.
+    /// The ID that the server gave this peer.
     pub fn id(&self) -> u16 {
         self.id
     }
@@ -138,7 +139,7 @@ impl Client {
         self.vectors
     }
 
-    /// Another process may be able to shrink it: see [`SharedMemory::foreign`].
+    /// The shared memory. Another process may be able to shrink it: see [`SharedMemory::foreign`].
     pub fn memory(&self) -> &Arc<SharedMemory> {
         &self.memory
     }
@@ -148,14 +149,15 @@ impl Client {
         &self.met
     }
 
-    /// The IDs of the others, with all that the server has said so far.
+    /// The IDs of the other peers, after reading what the server has sent so far.
     pub fn others(&self) -> Vec<u16> {
         self.catch_up();
         self.peers.read().keys().copied().filter(|&id| id != self.id).collect()
     }
 
-    /// The eventfd of a peer's vector. A newcomer can ring us before our thread has heard of it, so
-    /// a miss reads the socket first: call this without a lock that the observer takes.
+    /// The eventfd of a peer's vector. A newcomer can ring us before our thread has read of its
+    /// arrival, so on a miss this reads the socket and tries again. That may call the observer: do
+    /// not hold a lock that the observer takes.
     pub fn doorbell(&self, peer: u16, vector: usize) -> Option<Arc<EventFlag>> {
         let known = || self.peers.read().get(&peer)?.get(vector).cloned();
         known().or_else(|| {
@@ -178,8 +180,8 @@ impl Client {
         drop(observer);
     }
 
-    /// Drops the rings that wait for this peer, and has the others told that it left and joined.
-    /// Returns false if the server hung up at that, so that the client must join anew.
+    /// Drops this peer's pending doorbells, and asks the server to tell the others that it left and
+    /// joined. Returns false if the server hung up in response, so that the client must join again.
     pub fn restart(&self, deadline: JoinDeadline) -> Result<bool, Error> {
         let has_server = self.catch_up();
         for flag in self.peers.read().get(&self.id).into_iter().flatten() {
@@ -197,7 +199,7 @@ impl Client {
         Ok(self.catch_up())
     }
 
-    /// Takes in what the server has sent, and says whether more may come.
+    /// Applies the messages that the server has sent. Returns false once the connection has ended.
     fn catch_up(&self) -> bool {
         let Inbound { messages, observer, failure } = &mut *self.inbound.lock();
         let mut news =
@@ -254,7 +256,7 @@ fn reach(path: &Path, deadline: JoinDeadline) -> Result<UnixStream, Error> {
     }
 }
 
-/// The ID and the memory.
+/// Reads the server's first three messages, and returns our ID and the shared memory.
 fn read_opening(
     messages: &mut Messages,
     deadline: JoinDeadline,
@@ -274,7 +276,7 @@ fn read_opening(
     }
 }
 
-/// A client that is connected. Dropping this leaves.
+/// A connected client. Dropping this disconnects from the server.
 pub struct Connection {
     client: Arc<Client>,
     _worker: Worker,
@@ -291,7 +293,7 @@ impl std::ops::Deref for Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         let _ = self.client.inbound.lock().messages.stream.shutdown(std::net::Shutdown::Both);
-        // The observer may hold the client, which would keep both alive.
+        // The observer may hold an `Arc` of the client, and that cycle would leak both.
         self.client.stop_observing();
     }
 }

@@ -1,9 +1,9 @@
 //! QEMU's ivshmem protocol, in which a server hands many peers one memory and each other's eventfds.
 //!
-//! Only the server speaks. A message is a little-endian `i64` with at most one descriptor: the
-//! version; the client's ID; -1 with the memory; then each peer's ID once for each vector, with that
-//! vector's eventfd, and the client's own last. Later, an ID with a descriptor joins and one without
-//! leaves.
+//! Only the server sends. A message is a little-endian `i64` with at most one descriptor. A new
+//! client gets the version; its own ID; -1 with the memory; and then each peer's ID once for each
+//! vector, with that vector's eventfd, its own last. After that, an ID with a descriptor means that
+//! a peer joined, and an ID without one means that it left.
 //!
 //! Tandem adds one thing. A client whose guest restarts sends the byte `R`. Our broker
 //! tells the others that it left and joined, and answers with the client's own ID and no

@@ -11,9 +11,10 @@ use crate::fds;
 
 type Descriptor = Arc<dyn AsFd + Send + Sync>;
 
-/// It holds nothing of a peer that has left, so a client that never reads costs a bounded amount.
+/// The messages that wait for one client. A peer's eventfds are dropped from it when that peer
+/// leaves, so a client that never reads costs a bounded amount.
 pub(super) struct Outbox {
-    /// The version, the ID and the memory.
+    /// The first three messages: the version, the client's ID and the memory.
     opening: VecDeque<(i64, Option<Descriptor>)>,
     news: VecDeque<News>,
 }
@@ -33,7 +34,8 @@ impl Outbox {
         self.news.push_back(News::Joined { id, vectors, sent: 0 });
     }
 
-    /// A client that has heard nothing of this peer's arrival need not hear that it left.
+    /// Queues the departure of `peer`, unless none of its arrival has been sent yet: then the
+    /// client is told of neither.
     pub(super) fn left(&mut self, peer: u16) {
         let arrival = self
             .news

@@ -23,7 +23,7 @@ pub(crate) use wire::MAGIC;
 /// How long either end waits for the other to speak during a join.
 const SILENCE: Duration = Duration::from_secs(10);
 
-/// The pause between two tries. The path's lock is held for about this long.
+/// The pause between two attempts. The path's lock is held for about this long.
 const MOMENT: Duration = Duration::from_micros(200);
 
 /// When to give up a join.
@@ -44,7 +44,8 @@ impl<'a> JoinDeadline<'a> {
         Self { deadline: self.deadline.min(Instant::now() + time), ..self }
     }
 
-    /// Waits for `fd` to be readable or, with none, for a moment.
+    /// Waits for `fd` to be readable, or for one retry interval if there is none. `awaited` names
+    /// what we wait for in the timeout error.
     pub(crate) fn wait(&self, fd: Option<BorrowedFd>, awaited: &'static str) -> Result<(), Error> {
         let moment = Instant::now() + MOMENT;
         let until = if fd.is_some() { self.deadline } else { moment };
@@ -71,7 +72,7 @@ pub fn join(path: &Path, request: Request, deadline: JoinDeadline) -> Result<Mem
     take_seat(path, request, None, deadline)
 }
 
-/// Takes the seat of `former` again after a restart. `former` must have left the link.
+/// Joins on the side of `former` again after a restart. `former` must have left the link.
 pub fn rejoin(path: &Path, former: &End, deadline: JoinDeadline) -> Result<Membership, Error> {
     take_seat(path, former.same_seat(), Some(former), deadline)
 }

@@ -1,4 +1,4 @@
-//! A join, as the end that connects sees it.
+//! The join handshake as the newcomer, the end that connects, performs it.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -9,7 +9,8 @@ use crate::end::Seat;
 use crate::fds::{receive, send};
 use crate::{Error, Request};
 
-/// Asks for the free seat. `None` means that the other end went away, so start again.
+/// Asks the listening end for the free side. Returns its resources and the listening socket, or
+/// `None` if the other end went away and the join must start again.
 pub(super) fn ask(
     stream: &UnixStream,
     request: Request,
@@ -17,7 +18,7 @@ pub(super) fn ask(
     deadline: JoinDeadline,
 ) -> Result<Option<(Seat, OwnedFd)>, Error> {
     wire::check_user(stream)?;
-    // If the other end has hung up, what it said before that still tells why.
+    // Ignore a failure: if the other end has hung up, what it sent before that tells us why.
     let _ =
         send(stream, &[wire::greeting(), wire::encode_request(request, is_restart)].concat(), &[]);
 

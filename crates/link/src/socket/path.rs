@@ -18,16 +18,17 @@ use crate::Error;
 
 const BACKLOG: i32 = 128;
 
-/// Who was at the path.
+/// What [`SocketPath::connect_or_listen`] found at the path.
 pub(super) enum Found {
-    /// So this end listens there now.
+    /// Nobody was listening, so this end now listens there.
     Nobody(Listener),
+    /// Another process listens there, and this is the connection to it.
     Somebody(UnixStream),
-    /// A listener whose queue of callers is full.
+    /// Another process listens there, but its accept backlog is full.
     Crowd,
 }
 
-/// Absolute, so that a change of the working folder does not move it.
+/// A socket's path. It is absolute, so that changing the working folder does not affect it.
 #[derive(Clone)]
 pub(super) struct SocketPath(PathBuf);
 
@@ -58,7 +59,8 @@ impl SocketPath {
         }
     }
 
-    /// Makes this end answer for the path that `socket` is bound to.
+    /// Wraps `socket`, which is bound to this path, so that the path is cleaned up when it is
+    /// dropped.
     pub(super) fn listener(&self, socket: OwnedFd, spare: Spare) -> Listener {
         Listener { socket, _spare: spare, _cleaner: Cleaner(self.clone()) }
     }
@@ -71,14 +73,15 @@ impl SocketPath {
 
     fn listen(&self) -> rustix::io::Result<OwnedFd> {
         let socket = new_socket()?;
-        // The file takes the socket's mode, so it is never open to others.
+        // `bind` gives the file the socket's mode, so other users never have access, even briefly.
         rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
         self.with_address(|address| rustix::net::bind(&socket, address))?;
         rustix::net::listen(&socket, BACKLOG)?;
         Ok(socket)
     }
 
-    /// An address holds 107 bytes, and CI folders are deep: a longer path goes through /proc.
+    /// Calls `call` with the socket's address. An address holds only 107 bytes and CI folders are
+    /// deep, so a longer path is reached through /proc/self/fd.
     fn with_address(
         &self,
         call: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<()>,
@@ -92,7 +95,8 @@ impl SocketPath {
         call(&SocketAddrUnix::new(short)?)
     }
 
-    /// Call only under the lock, after a connect was refused.
+    /// Removes a socket file that nobody listens on. Call it only under the path's lock, after a
+    /// connect was refused.
     fn remove_stale(&self) -> Result<(), Error> {
         match self.0.symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -107,17 +111,17 @@ fn new_socket() -> rustix::io::Result<OwnedFd> {
     rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
 }
 
-/// This end's copy of the listening socket. The last copy to go takes the path with it.
+/// This end's copy of the listening socket. Dropping the last copy removes the path.
 pub(super) struct Listener {
-    // Closed first, or the cleaner would find it listening.
+    // Declared first so that it is closed first. Otherwise the cleaner would find it listening.
     socket: OwnedFd,
     _spare: Spare,
     _cleaner: Cleaner,
 }
 
 impl Listener {
-    /// For the last end to call as it leaves. A child between fork and exec holds a copy too, which
-    /// would make the path look alive.
+    /// Makes the socket refuse connections. The last end calls this as it leaves, because a child
+    /// between fork and exec holds a copy of the socket, which would make the path look alive.
     pub(super) fn refuse_callers(&self) {
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Read);
     }
@@ -129,7 +133,8 @@ impl AsFd for Listener {
     }
 }
 
-/// The cleaner needs two descriptors, also in a process that has run out: the listener's, and this.
+/// A descriptor held in reserve. The cleaner needs two even if the process has run out, and gets
+/// them from closing the listening socket and this one.
 pub(super) struct Spare(#[expect(dead_code)] EventFlag);
 
 impl Spare {
@@ -138,12 +143,13 @@ impl Spare {
     }
 }
 
+/// Removes the socket's file when dropped, unless another end still listens on it.
 struct Cleaner(SocketPath);
 
 impl Drop for Cleaner {
     fn drop(&mut self) {
         let deadline = JoinDeadline::new(Some(Instant::now() + Duration::from_secs(1)), &[]);
-        // A path that stays behind is stale, and the next end replaces it.
+        // Failure is harmless: the next end to join replaces a stale socket.
         if let Ok(_lock) = PathLock::take(&self.0.0, deadline)
             && matches!(self.0.connect(), Err(Errno::CONNREFUSED))
         {
@@ -185,7 +191,7 @@ fn is_at(file: &File, path: &Path) -> bool {
 
 impl Drop for PathLock {
     fn drop(&mut self) {
-        // A file with something in it is somebody else's.
+        // Our lock files are empty. A file with content belongs to something else, so keep it.
         if self.file.metadata().is_ok_and(|file| file.is_file() && file.len() == 0) {
             let _ = std::fs::remove_file(&self.path);
         }

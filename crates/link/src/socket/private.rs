@@ -1,3 +1,5 @@
+//! UNIX sockets that only their owner can use, for protocols other than the mailbox link's.
+
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -9,8 +11,8 @@ use super::path::{Found, Listener, SocketPath};
 use super::{JoinDeadline, wire};
 use crate::Error;
 
-/// A socket for another protocol, under a link's rules: for its owner only, never in place of a
-/// live one or of another file, and removed when dropped.
+/// A listening socket that follows the same rules as a link's: only its owner can connect, it never
+/// replaces a live socket or another kind of file, and it is removed when dropped.
 pub struct PrivateListener(Listener);
 
 impl PrivateListener {
@@ -23,7 +25,7 @@ impl PrivateListener {
         }
     }
 
-    /// Waits for one of this user's processes to call. `None` once `stop` is raised.
+    /// Waits for a connection from a process of this user. Returns `None` once `stop` is raised.
     pub fn accept(&self, stop: &EventFlag) -> Result<Option<UnixStream>, Error> {
         while !stop.is_raised() {
             await_readable([self.0.as_fd(), stop.as_fd()], None).context("wait")?;
@@ -34,7 +36,7 @@ impl PrivateListener {
         Ok(None)
     }
 
-    /// Takes a caller that waits, if it is one of this user's processes.
+    /// Accepts a waiting connection, if there is one and it comes from a process of this user.
     pub(crate) fn try_accept(&self) -> Result<Option<UnixStream>, Error> {
         match rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC).map(UnixStream::from) {
             Ok(stream) => Ok(wire::check_user(&stream).is_ok().then_some(stream)),

@@ -1,4 +1,5 @@
-//! The thread that watches the peer and, in the older end, answers callers.
+//! The thread that watches for the peer's death and, in the end that joined first, accepts new
+//! connections.
 
 use std::io::{self, Read};
 use std::net::Shutdown;
@@ -16,14 +17,15 @@ use super::path::Listener;
 use super::{SILENCE, wire};
 use crate::{End, Error, Membership, Refusal, Request};
 
-/// How long a third end waits for the peer to turn out dead.
+/// How long a third end waits before it is refused, in case the current peer has just died.
 const GRACE: Duration = Duration::from_secs(1);
-/// How long a newcomer may take to accept its seat. One that is only slow then asks again.
+/// How long a newcomer may take to confirm an offer. One that was merely slow then asks again.
 const INVITATION: Duration = Duration::from_secs(3);
-/// Further callers wait in the kernel's queue.
+/// The most connections that are served at once. Further ones wait in the accept backlog.
 const MAX_CALLERS: usize = 64;
 
-/// Serves `end` on a thread. With a connection to an `older` end, that one accepts while it lives.
+/// Serves `end` on a thread. `older` is the connection to an end that joined earlier, if there is
+/// one. That end accepts new connections for as long as it lives.
 pub(super) fn start(
     end: Arc<End>,
     listener: Listener,
@@ -36,25 +38,28 @@ pub(super) fn start(
         other: older.map(|stream| (Role::Older, stream)),
         callers: Vec::new(),
     };
-    // A hostile peer shares the listening socket's flags, and can make `accept` block.
+    // A hostile peer shares the listening socket's flags and can make `accept` block. `Worker` does
+    // not wait for ever on a stuck thread.
     let worker =
         Worker::spawn("tandem-link", tandem_os::Role::Socket, move |leave| server.run(leave))?;
     Ok(Membership::new(end, move || drop(worker)))
 }
 
-/// Who is on the other side.
+/// How the process on the other side relates to this end.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
+    /// It joined before this end.
     Older,
-    /// It was sent the seat, and has until then to say that it takes it.
+    /// It was offered the free side, and must confirm before this deadline.
     Invited(Instant),
+    /// It joined after this end.
     Younger,
 }
 
 struct Server {
     end: Arc<End>,
     listener: Listener,
-    /// After `accept` failed, trying again at once would spin.
+    /// No accepts until this time. After a failed `accept`, trying again at once would spin.
     rest_until: Option<Instant>,
     other: Option<(Role, UnixStream)>,
     callers: Vec<Caller>,
@@ -92,7 +97,8 @@ impl Server {
     fn check_other(&mut self) {
         let invited_until = self.invitation_ends();
         let Some((role, stream)) = &mut self.other else { return };
-        // Nothing follows the join in this version; a later one may add to it.
+        // This version sends nothing after the join. Extra bytes are ignored, so that a later
+        // version can.
         match read(stream, &mut [0; 64]) {
             None if invited_until.is_some() => self.other = None,
             None => {
@@ -138,7 +144,7 @@ impl Server {
     /// Takes a caller as far as it can go now, and returns it if it has to wait.
     fn serve(&mut self, mut caller: Caller) -> Option<Caller> {
         caller.listen()?;
-        // The seat may yet come free, so nobody is refused while it is only on offer.
+        // An offer may still lapse, so nobody is refused while the side is only on offer.
         if let Some(until) = self.invitation_ends() {
             caller.deadline = caller.deadline.max(until + GRACE);
         }
@@ -150,7 +156,7 @@ impl Server {
             Some(_) if !in_time => Err(Refusal::Full),
             _ => return in_time.then_some(caller),
         };
-        // A caller that cannot be told has gone.
+        // If the answer cannot be sent, the caller has gone and is dropped.
         match verdict {
             Ok(seat) => {
                 wire::send_seat(&caller.stream, &seat, self.listener.as_fd()).ok()?;
@@ -165,7 +171,8 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         match &self.other {
-            // Closing would not tell it while a forked child holds a copy.
+            // Shut down explicitly: the peer would not see a close while a forked child holds a
+            // copy.
             Some((_, peer)) if read(peer, &mut [0; 64]).is_some() => {
                 _ = peer.shutdown(Shutdown::Both)
             }
@@ -174,12 +181,12 @@ impl Drop for Server {
     }
 }
 
-/// A connection that has no verdict yet.
+/// An accepted connection that has been neither admitted nor refused yet.
 struct Caller {
     stream: UnixStream,
     heard: [wire::Message; 2],
     filled: usize,
-    /// With whether the caller has restarted.
+    /// The request once it is complete, and whether the caller has restarted.
     request: Option<(Request, bool)>,
     deadline: Instant,
 }
@@ -192,7 +199,8 @@ impl Caller {
         Some(Self { stream, heard: Default::default(), filled: 0, request: None, deadline })
     }
 
-    /// Reads towards the request. `None` if the caller hung up or is no mailbox of our version.
+    /// Reads more of the request. Returns `None` if the caller hung up or is not a mailbox of our
+    /// version.
     fn listen(&mut self) -> Option<()> {
         if self.request.is_none() {
             self.filled += read(&self.stream, &mut self.heard.as_flattened_mut()[self.filled..])?;

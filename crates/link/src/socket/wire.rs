@@ -18,7 +18,7 @@ pub(super) type Message = [u8; 16];
 pub(crate) const MAGIC: [u8; 8] = *b"TANDEMBX";
 const VERSION: u32 = 1;
 const ANY_SIDE: u32 = u32::MAX;
-/// A flag in a request. An end that does not know it ignores it.
+/// The flag in a request that marks a restart. An end that does not know the flag ignores it.
 const RESTART: u32 = 1;
 
 const WELCOME: u32 = 0;
@@ -26,10 +26,12 @@ const FULL: u32 = 1;
 const SIDE_TAKEN: u32 = 2;
 const SIZE_DIFFERS: u32 = 3;
 
-/// The listening socket, two memfds, and the eventfds of both directions.
+/// The descriptors in a welcome: the listening socket, two memfds, and the eventfds of both
+/// directions.
 pub(super) const DESCRIPTORS: usize = 3 + 2 * EVENTS;
 
-/// The newcomer's last word: it has checked its seat and takes it.
+/// The last byte of a join. With it, the newcomer confirms that it has checked and accepted the
+/// offer.
 pub(super) const SEATED: [u8; 1] = [1];
 
 fn pack(long: [u8; 8], first: u32, second: u32) -> Message {
@@ -46,7 +48,7 @@ pub(super) fn greeting() -> Message {
     pack(MAGIC, VERSION, 0)
 }
 
-/// Refuses as soon as `start` cannot be the start of a greeting.
+/// Checks the bytes received so far, and fails as soon as they cannot be the start of a greeting.
 pub(super) fn check_greeting(start: &[u8]) -> Result<(), Error> {
     if start.first() == Some(&0) {
         return Err(Error::IsIvshmem);
@@ -87,7 +89,8 @@ pub(super) fn send_seat(stream: &UnixStream, seat: &Seat, listener: BorrowedFd) 
     send(stream, &pack(seat.memory.size().to_le_bytes(), seat.side as u32, WELCOME), &fds)
 }
 
-/// The seat and the listening socket, after checking all that the peer claims.
+/// Checks everything that the peer claims in its answer, and returns this end's resources and the
+/// listening socket.
 pub(super) fn decode_verdict(
     message: &Message,
     fds: Vec<OwnedFd>,
@@ -127,7 +130,7 @@ pub(super) fn decode_verdict(
     Ok((seat, listener))
 }
 
-/// A link is for one user's processes.
+/// Fails unless the process at the other end runs as our user.
 pub(super) fn check_user(stream: &UnixStream) -> Result<(), Error> {
     let theirs = sockopt::socket_peercred(stream).context("ask who the peer is")?.uid;
     if theirs == rustix::process::geteuid() {

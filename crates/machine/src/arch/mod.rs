@@ -1,6 +1,6 @@
-//! The seam between a boot and its architecture. The rest of the crate uses only the names that
-//! are listed here, and nothing behind them imports from `kvm`. Another architecture would provide
-//! the same names.
+//! The interface to architecture-specific code. The rest of the crate uses only the names that are
+//! listed here, and nothing behind them imports from `kvm`. Another architecture would provide the
+//! same names.
 
 mod x86;
 

@@ -1,4 +1,5 @@
-//! Times a guest's waits for swap. KVM tells of them only through two tracepoints.
+//! Measures how long a guest waits for the host's swap. KVM reports asynchronous page faults only
+//! through two tracepoints.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,31 +15,32 @@ use tandem_sandbox::{Access, Grant};
 
 const SWAPS: &str = "/proc/swaps";
 const TRACEPOINTS: &str = "/sys/kernel/tracing/events/kvm";
-/// Together these keep up with 25,000 faults a second on each vCPU.
+/// A ring of this size, drained this often, keeps up with 25,000 faults a second on each vCPU.
 const RING_BYTES: usize = 64 << 10;
 const DRAIN_EVERY: Duration = Duration::from_millis(50);
-/// KVM has 64 faults of a vCPU in flight. Any more have lost their ends.
+/// KVM has at most 64 faults in flight for each vCPU. If this many seem unfinished, their
+/// completion records were lost.
 const MOST_IN_FLIGHT: usize = 8192;
 
 /// The page faults for which the guest had to wait for the host's swap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct PageFaults {
-    /// Those that are over.
+    /// The number of faults that have completed.
     pub count: u64,
-    /// From the fault until the vCPU had the page.
+    /// The shortest wait, from the fault until the vCPU had the page.
     pub least_wait_ns: u64,
-    /// The same.
+    /// The longest wait.
     pub greatest_wait_ns: u64,
-    /// Waits that overlap each count in full.
+    /// The sum of all waits. Waits that overlap each count in full.
     pub total_wait_ns: u64,
 }
 
 #[derive(Default)]
 struct State {
-    /// For each vCPU: faults that begin, and faults that end.
+    /// Two samplers for each vCPU: one for the start of a fault, and one for its completion.
     samplers: Vec<[Sampler; 2]>,
-    /// By KVM's token.
+    /// The start time of each fault in flight, by KVM's token for it.
     began: HashMap<u64, u64>,
     faults: Option<PageFaults>,
 }
@@ -61,7 +63,7 @@ impl FaultClock {
         can_time().then_some(grants).into_iter().flatten()
     }
 
-    /// `None` where there is nothing to time, or no way to.
+    /// Returns `None` if the host has no swap, or the tracepoints cannot be read.
     pub(crate) fn new() -> Option<Arc<Self>> {
         can_time().then_some(())?;
         let id = |name| {
@@ -72,7 +74,7 @@ impl FaultClock {
         Some(Arc::new(Self { tracepoints, state: Mutex::default() }))
     }
 
-    /// Keeps up with the kernel until the worker is dropped.
+    /// Starts a thread that drains the samplers until the worker is dropped.
     pub(crate) fn start(self: &Arc<Self>) -> Result<Worker, OsError> {
         let clock = self.clone();
         Worker::spawn("tandem-faults", Role::Plain, move |stop| {
@@ -82,7 +84,7 @@ impl FaultClock {
         })
     }
 
-    /// Call with each vCPU's thread. Without the right to trace, it does nothing.
+    /// Starts sampling a vCPU's thread. Without permission to trace, this does nothing.
     pub(crate) fn watch(&self, thread: nix::unistd::Pid) {
         let open = |id| {
             let mut builder = Builder::new(Tracepoint::with_id(id));
@@ -101,7 +103,7 @@ impl FaultClock {
         let State { samplers, began, faults } = &mut *self.state.lock();
         let faults = faults.as_mut()?;
         for [begins, ends] in samplers {
-            // Ends first, so that each one's beginning is there.
+            // Drain completions before starts, so that the start of each completed fault is known.
             let ended = drain(ends);
             began.extend(drain(begins));
             let wait = |(token, at): (u64, u64)| Some(at.saturating_sub(began.remove(&token)?));
@@ -135,7 +137,7 @@ impl PageFaults {
     }
 }
 
-/// Each record's token and time.
+/// Empties the sampler, and returns each record's token and timestamp.
 fn drain(sampler: &mut Sampler) -> Vec<(u64, u64)> {
     let mut found = Vec::new();
     while let Some(record) = sampler.next_record() {

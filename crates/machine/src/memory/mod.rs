@@ -1,4 +1,4 @@
-//! The guest's RAM on the host: how it is mapped, and how much of it is where.
+//! The guest's RAM on the host: mapping it, and measuring how much is resident or swapped.
 
 mod faults;
 
@@ -23,23 +23,24 @@ const PAGE: usize = 4096;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct MemoryStats {
-    /// In the host's memory.
+    /// The bytes that are in the host's memory.
     pub resident_bytes: u64,
-    /// In its swap.
+    /// The bytes that are in the host's swap.
     pub swapped_bytes: u64,
-    /// What the guest has reported as free, in all. A page counts each time.
+    /// The total that the guest has reported as free. A page counts each time it is reported.
     pub reported_free_bytes: u64,
     /// `None` where the host has no swap, or does not let this process trace KVM.
     pub page_faults: Option<PageFaults>,
 }
 
-/// Private and anonymous, the only kind for which KVM has asynchronous page faults.
+/// Maps guest RAM as private anonymous memory, the only kind for which KVM has asynchronous page
+/// faults.
 pub(crate) fn allocate(ranges: impl Iterator<Item = Range<u64>>) -> Result<GuestMemoryMmap> {
     let action = "allocate the guest's memory";
     let length = |at: &Range<u64>| usize::try_from(at.end - at.start).unwrap_or(usize::MAX);
     let ranges = Vec::from_iter(ranges.map(|at| (GuestAddress(at.start), length(&at))));
     let ram = GuestMemoryMmap::from_ranges(&ranges).map_err(io::Error::other).context(action)?;
-    // A fork would make the guest's writes fault.
+    // Otherwise a fork would make the pages copy-on-write, and the guest's writes would fault.
     advise(&ram, MmapAdvise::MADV_DONTFORK).context(action)?;
     Ok(ram)
 }
@@ -47,7 +48,8 @@ pub(crate) fn allocate(ranges: impl Iterator<Item = Range<u64>>) -> Result<Guest
 pub(crate) fn tune(ram: &GuestMemoryMmap, tuning: &Tuning) -> Result {
     match tuning.huge_pages {
         Some(true) => advise(ram, MmapAdvise::MADV_HUGEPAGE).context("ask for huge pages")?,
-        // It fails on a kernel that has none.
+        // This fails on a kernel without transparent huge pages, where there is nothing to turn
+        // off.
         Some(false) => _ = advise(ram, MmapAdvise::MADV_NOHUGEPAGE),
         None => {}
     }
@@ -58,7 +60,7 @@ pub(crate) fn tune(ram: &GuestMemoryMmap, tuning: &Tuning) -> Result {
     Ok(())
 }
 
-/// For Linux before 5.14.
+/// Prefaults by touching each page, on Linux before 5.14, which lacks MADV_POPULATE_WRITE.
 fn touch_all(ram: &GuestMemoryMmap, errno: Errno) -> nix::Result<()> {
     if errno != Errno::EINVAL {
         return Err(errno);
@@ -76,7 +78,7 @@ fn host_ranges(ram: &GuestMemoryMmap) -> impl Iterator<Item = Range<usize>> {
     starts.map(|(start, size)| start..start + size)
 }
 
-/// No `advice` here changes the content.
+/// Calls `madvise` on all of the guest's RAM. `advice` must not change the content.
 fn advise(ram: &GuestMemoryMmap, advice: MmapAdvise) -> nix::Result<()> {
     ram.iter().try_for_each(|region| {
         let start = NonNull::new(region.as_ptr()).ok_or(Errno::EFAULT)?;
@@ -101,7 +103,8 @@ pub(crate) fn discard(ram: &GuestMemoryMmap, address: u64, length: usize) -> usi
 /// guest without walking all the others in this process.
 pub(crate) fn usage(ram: &GuestMemoryMmap) -> (u64, u64) {
     const PAGES_AT_ONCE: usize = 2048;
-    /// Present and mapped only here, unlike the page of zeroes behind RAM that was only read.
+    /// The pagemap bits for "present" and "exclusively mapped". The second leaves out the shared
+    /// zero page, which backs RAM that was only read.
     const OWN_PAGE: u64 = 1 << 63 | 1 << 56;
     const SWAPPED: u64 = 1 << 62;
     let Ok(map) = std::fs::File::open("/proc/self/pagemap") else { return (0, 0) };

@@ -9,7 +9,7 @@ use crate::arch;
 use crate::kvm::support::can_set_halt_poll;
 use crate::virtualization::Virtualization;
 
-/// All that is read here, besides /proc/self.
+/// The paths that this module reads, besides /proc/self.
 pub(super) const FILES: [&str; 5] = [
     "/proc/loadavg",
     "/proc/meminfo",
@@ -20,12 +20,12 @@ pub(super) const FILES: [&str; 5] = [
 
 type Lazy<T> = LazyLock<T, Box<dyn FnOnce() -> T>>;
 
-/// What takes a file to find out is read only if it is asked for.
+/// The host's capabilities and load. Facts that need a file to be read are found on first use.
 pub struct HostFacts {
     pub(super) is_hardware: bool,
     pub(super) can_set_halt_poll: bool,
     pub(super) can_disable_idle_exits: bool,
-    /// KVM can announce a page fault to the guest.
+    /// Whether KVM supports asynchronous page faults.
     pub has_async_pf: bool,
     pub(super) has_huge_pages: Lazy<bool>,
     pub(super) spare_cpus: Lazy<usize>,
@@ -33,7 +33,7 @@ pub struct HostFacts {
 }
 
 impl HostFacts {
-    /// Opens KVM to ask it.
+    /// Opens /dev/kvm and queries it.
     pub fn probe() -> Result<Self, Error> {
         let kvm = crate::kvm::open_device()?;
         Ok(Self::new(&kvm, &arch::Cpuid::new(&kvm)?))
@@ -60,7 +60,7 @@ impl HostFacts {
         *self.has_huge_pages
     }
 
-    /// The CPUs that this process could keep busy now without taking from another.
+    /// How many CPUs this process could keep busy now without taking time from another process.
     pub fn spare_cpus(&self) -> usize {
         *self.spare_cpus
     }
@@ -88,8 +88,8 @@ fn read(path: &str) -> String {
 }
 
 fn spare_cpus() -> usize {
-    // The fourth field counts the tasks that can run at this moment, with this one. Whoever
-    // started us may be among them for a moment.
+    // The fourth field of /proc/loadavg counts the runnable tasks, including this one. Our parent
+    // may still be running for a moment, so take the lowest of three samples.
     let look = |_| {
         std::thread::sleep(std::time::Duration::from_micros(300));
         read("/proc/loadavg").split([' ', '/']).nth(3)?.parse::<usize>().ok()
@@ -100,7 +100,7 @@ fn spare_cpus() -> usize {
     running.map_or(0, |running| (online + 1).saturating_sub(running).min(allowed))
 }
 
-/// The least of what the host has, and of what each cgroup above this process has left.
+/// The host's available memory, or less if this process's cgroup or an ancestor has less left.
 fn available_memory() -> Option<u64> {
     let meminfo = read("/proc/meminfo");
     let kib = meminfo.split_once("MemAvailable:")?.1.split_whitespace().next()?;

@@ -1,4 +1,4 @@
-//! What a machine trades for latency or for memory, and how `low_latency` chooses.
+//! Decides a guest's latency and memory settings from the request and the host's state.
 
 mod facts;
 
@@ -11,9 +11,9 @@ use tandem_devices::host::{self};
 use tandem_os::Context;
 use tandem_spec::{Error, Tuning, TuningRequest};
 
-/// KVM takes nanoseconds in 32 bits.
+/// KVM takes the halt-polling time as 32 bits of nanoseconds, so it is limited.
 const LONGEST_HALT_POLL: Duration = Duration::from_secs(1);
-/// KVM ends a poll as soon as another task wants the CPU, so a long one takes from nobody.
+/// KVM stops polling as soon as another task wants the CPU, so a long poll delays no other task.
 const LOW_LATENCY_HALT_POLL: Duration = Duration::from_millis(2);
 
 /// The guest that is to be tuned.
@@ -21,7 +21,7 @@ const LOW_LATENCY_HALT_POLL: Duration = Duration::from_millis(2);
 pub(crate) struct Needs {
     pub(crate) cpus: usize,
     pub(crate) memory: u64,
-    /// Interrupts reach it through the event loop.
+    /// Whether the guest's interrupts go through the event loop.
     pub(crate) has_busy_event_loop: bool,
 }
 
@@ -59,7 +59,7 @@ pub(crate) fn decide(
     Ok(tuning)
 }
 
-/// What [`decide`] reads.
+/// The paths that [`decide`] reads for `request`, which a sandbox must allow.
 pub(crate) fn host_files(request: &TuningRequest) -> &'static [&'static str] {
     if request.low_latency || request.huge_pages.is_some() { &facts::FILES } else { &[] }
 }
@@ -108,13 +108,14 @@ fn why_not_dedicated(
     }
 }
 
-/// Tries it out, because an isolated CPU is in no thread's affinity mask and can still be pinned to.
+/// Whether a thread can be pinned to `cpu`. This tries it, because an isolated CPU is missing from
+/// the default affinity mask and can still be pinned to.
 fn may_run_on(cpu: usize) -> bool {
     let attempt = std::thread::Builder::new().spawn(move || pin_this_thread(&[cpu]).is_ok());
     attempt.is_ok_and(|thread| thread.join().unwrap_or(false))
 }
 
-/// An empty list changes nothing.
+/// Pins the calling thread to `cpus`. An empty list changes nothing.
 pub(crate) fn pin_this_thread(cpus: &[usize]) -> host::Result {
     if cpus.is_empty() {
         return Ok(());

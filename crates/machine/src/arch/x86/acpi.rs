@@ -71,7 +71,7 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
-/// An interrupt source override from line 0, which acpi_tables has no type for.
+/// The MADT's interrupt source override for IRQ 0, as raw bytes: acpi_tables has no type for it.
 #[derive(Clone, Copy, zerocopy::Immutable, zerocopy::IntoBytes)]
 #[repr(transparent)]
 struct TimerOverride([u8; 10]);

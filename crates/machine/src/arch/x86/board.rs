@@ -20,7 +20,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use super::layout;
 use super::platform::Platform;
 
-/// The IOAPIC's pins, which are the first routes.
+/// The number of IOAPIC pins. They take the first GSIs.
 pub(crate) const LEGACY_LINES: u32 = 24;
 
 const SWITCHES: [(u16, Switch); 6] = [
@@ -128,7 +128,7 @@ impl Snapshot for Board {
     }
 }
 
-/// Each line goes to the IOAPIC, and the first 16 to the PICs too.
+/// The GSI routes of the legacy lines. Each goes to the IOAPIC, and the first 16 to the PICs too.
 pub(crate) fn legacy_routes() -> Vec<kvm_irq_routing_entry> {
     let route = |gsi, irqchip, pin| {
         let mut entry =

@@ -1,4 +1,4 @@
-//! What each vCPU says of itself: one package, whose cores have one thread each.
+//! The CPUID of each vCPU. The topology is one package, whose cores have one thread each.
 
 use std::arch::x86_64::__cpuid;
 use std::io;
@@ -28,7 +28,7 @@ const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
 const MANY_THREADS: u32 = 1 << 28;
 
-/// The feature, and its completion by interrupt, without which Linux does not use it.
+/// KVM_FEATURE_ASYNC_PF and KVM_FEATURE_ASYNC_PF_INT. Linux uses the first only with the second.
 const ASYNC_PF: u32 = 1 << 4 | 1 << 14;
 const ASYNC_PF_WHEN_NESTED: u32 = 1 << 10;
 const WAKE_BY_HYPERCALL: u32 = 1 << 7;
@@ -38,7 +38,7 @@ pub(super) fn has_virtualization_extensions() -> bool {
     __cpuid(FEATURES).ecx & VMX != 0 || __cpuid(EXTENDED_FEATURES).ecx & SVM != 0
 }
 
-/// All that KVM offers, before the topology is filled in.
+/// The CPUID leaves that KVM supports, before the topology is filled in.
 pub(crate) struct Cpuid(Vec<kvm_cpuid_entry2>);
 
 impl Cpuid {
@@ -62,7 +62,8 @@ impl Cpuid {
         let when = |condition: bool, bits: u32| if condition { bits } else { 0 };
         for leaf in leaves.iter_mut().filter(|leaf| leaf.function == KVM_FEATURES) {
             leaf.eax &= !when(!tuning.async_pf, ASYNC_PF | ASYNC_PF_WHEN_NESTED);
-            // KVM cannot wake a vCPU that it does not know to be halted.
+            // Without HLT exits, KVM does not know that a vCPU is halted, so a hypercall cannot
+            // wake it.
             leaf.eax &= !when(!tuning.idle_exits, WAKE_BY_HYPERCALL);
             leaf.edx |= when(tuning.guest_halt_poll, DEDICATED_CPU_HINT);
         }
@@ -104,7 +105,8 @@ impl Cpuid {
             }
         }
         for function in [TOPOLOGY, TOPOLOGY_V2].into_iter().filter(|&f| self.leaf(f).is_some()) {
-            // Bits of the ID, processors and kind, for the thread and core levels and the end.
+            // The subleaves are the thread level, the core level and the terminator. Each has an
+            // APIC ID shift, a processor count and a level type.
             for (index, (eax, ebx, kind)) in (0..).zip([(0, 1, 1), (id_bits, cpus, 2), (0, 0, 0)]) {
                 let (flags, ecx) = (KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kind << 8 | index);
                 let padding = Default::default();

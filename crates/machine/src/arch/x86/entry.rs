@@ -1,4 +1,4 @@
-//! The state in which the boot CPU meets the kernel.
+//! The boot CPU's registers, GDT and page tables at the kernel's entry point.
 
 use std::io;
 
@@ -25,10 +25,10 @@ pub(super) enum Entry {
     Long(u64),
 }
 
-/// Sets what firmware would.
+/// Sets the MSRs that firmware would set.
 pub(super) fn set_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
     let msr = |index, data| kvm_msr_entry { index, data, ..Default::default() };
-    // Without the first, memory is uncached by default.
+    // IA32_MTRR_DEF_TYPE and IA32_MISC_ENABLE. Without the first, memory is uncached by default.
     let (memory_is_write_back, fast_strings) = (msr(0x2ff, 1 << 11 | 6), msr(0x1a0, 1));
     let action = "set a vCPU's MSRs";
     let msrs = Msrs::from_entries(&[memory_is_write_back, fast_strings]);
@@ -75,7 +75,7 @@ pub(super) fn enter(vcpu: &VcpuFd, ram: &GuestMemoryMmap, entry: Entry) -> Resul
     Ok(vcpu.set_regs(&regs).context(action)?)
 }
 
-/// For a segment whose base is zero.
+/// Encodes `segment` as a GDT entry. Its base must be zero.
 fn descriptor(segment: kvm_segment) -> u64 {
     let limit = u64::from(segment.limit) >> (12 * segment.g);
     let access = segment.type_ | segment.s << 4 | segment.present << 7;
@@ -83,7 +83,7 @@ fn descriptor(segment: kvm_segment) -> u64 {
     limit & 0xffff | u64::from(access) << 40 | (limit >> 16) << 48 | u64::from(flags) << 52
 }
 
-/// The top table, the one below it, and four tables of 2 MiB pages.
+/// Page tables that identity-map 4 GiB: a PML4, a PDPT, and four directories of 2 MiB pages.
 fn identity_map() -> Vec<u8> {
     let (writable, large) = (0b11, 1 << 7);
     let table = |number: u64| (PAGE_TABLES + number * PAGE) | writable;

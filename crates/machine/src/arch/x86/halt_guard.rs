@@ -1,4 +1,4 @@
-//! Works around a fault of QEMU's software AMD-V, which is the CPU of `scripts/with-kvm`.
+//! Works around a bug in QEMU's emulated AMD-V, which is the CPU that `scripts/with-kvm` provides.
 //!
 //! It forgets the interrupt shadow of `sti` across an exit. Once in about 100,000 waits, a guest
 //! therefore takes its interrupt just before the `hlt` that was to wait for it, and sleeps on.
@@ -14,7 +14,7 @@ use tandem_os::Context;
 
 const INTERRUPTS_ON: u64 = 1 << 9;
 
-/// How often to call [`wake`]; never, on any other CPU.
+/// How often to call [`wake`], or `None` on a CPU that does not have the bug.
 pub(crate) fn wake_period() -> Option<Duration> {
     is_emulated().then_some(Duration::from_millis(200))
 }
@@ -25,7 +25,7 @@ pub(super) fn is_emulated() -> bool {
         == b"TCGTCGTCGTCG"
 }
 
-/// Ends a wait for an interrupt. A CPU that has halted for good stays so.
+/// Wakes a vCPU that is halted with interrupts enabled. One that halted with them off stays halted.
 pub(crate) fn wake(vcpu: &VcpuFd) -> Result {
     let action = "wake a vCPU";
     if vcpu.get_mp_state().context(action)?.mp_state == KVM_MP_STATE_HALTED

@@ -9,25 +9,25 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 pub(super) const PAGE: u64 = 4096;
 pub(super) const MIB: u64 = 1 << 20;
 
-/// Where the BIOS data area keeps the kind of the coming reset.
+/// The word in the BIOS data area where a kernel marks the coming reset as warm or cold.
 pub(super) const RESET_FLAG: u64 = 0x472;
 
-/// What the kernel is started with. It may reuse all of it.
+/// The structures that the kernel starts with. It may overwrite all of them later.
 pub(super) const BOOT_DATA: Range<u64> = GDT..STACK_TOP;
 pub(super) const GDT: u64 = 0x1000;
-/// Linux's zero page; or PVH's or Multiboot's information, with its lists behind it.
+/// Linux's zero page, or the PVH or Multiboot information followed by its lists.
 pub(super) const BOOT_INFO: u64 = 0x2000;
 pub(super) const CMDLINE: u64 = 0x3000;
-/// Six pages.
+/// The boot page tables, which take six pages.
 pub(super) const PAGE_TABLES: u64 = 0x4000;
 pub(super) const STACK_TOP: u64 = 0x1_0000;
 
-/// Not RAM on a PC, from the extended BIOS data area up.
+/// The range that a PC reserves for firmware, from the extended BIOS data area up to 1 MiB.
 pub(super) const FIRMWARE: Range<u64> = 0x9_fc00..MIB;
-/// Begins with the root pointer, where a kernel that is not told would search for it.
+/// The ACPI tables. The RSDP comes first, in the range where a kernel scans for it.
 pub(super) const ACPI: Range<u64> = 0xe_0000..0xf_0000;
 
-/// RAM that would lie here goes above 4 GiB.
+/// The MMIO hole below 4 GiB. RAM that would lie here goes above 4 GiB.
 pub(super) const HOLE: Range<u64> = 0xc000_0000..1 << 32;
 pub(super) const IOAPIC: u32 = 0xfec0_0000;
 pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
@@ -38,7 +38,7 @@ pub(super) const KVM_TSS: usize = 0xfffb_d000;
 pub(super) const KEYBOARD_PORT: u16 = 0x64;
 pub(super) const CMOS_PORT: u16 = 0x70;
 pub(super) const DEBUG_EXIT_PORT: u16 = 0xf4;
-/// The first port and the line of COM1 and COM2.
+/// The base port and the IRQ of COM1 and COM2.
 pub(super) const SERIAL: [(u16, u32); 2] = [(0x3f8, 4), (0x2f8, 3)];
 pub(super) const SERIAL_REGISTERS: u8 = 8;
 pub(super) const PVPANIC_PORT: u16 = 0x505;
@@ -53,13 +53,13 @@ pub(super) fn put(ram: &GuestMemoryMmap, address: u64, bytes: &[u8]) -> Result<(
     written.map_err(|error| Error::from_cause(ErrorKind::Host, error))
 }
 
-/// Where `size` bytes of RAM lie.
+/// The guest-physical ranges that `size` bytes of RAM occupy.
 pub(super) fn ram(size: u64) -> impl Iterator<Item = Range<u64>> {
     let low = size.min(HOLE.start);
     [0..low, HOLE.end..HOLE.end + size - low].into_iter().filter(|range| !range.is_empty())
 }
 
-/// The map for the kernel: start, size and E820 type.
+/// The E820 memory map: the start, size and type of each range.
 pub(super) fn memory_map(size: u64) -> Vec<(u64, u64, u32)> {
     let (usable, reserved) = (1, 2);
     let low = [(0..FIRMWARE.start, usable), (FIRMWARE, reserved)];

@@ -1,4 +1,4 @@
-//! A PC without firmware.
+//! The x86-64 machine: a PC that boots a kernel directly, without firmware.
 
 mod acpi;
 pub(super) mod board;

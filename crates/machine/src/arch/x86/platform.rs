@@ -1,4 +1,4 @@
-//! A kernel together with the CPU that this host gives it, and how a VM is set up for the two.
+//! Sets up a VM for a given kernel on this host: its RAM, interrupt controllers and vCPUs.
 
 use kvm_bindings::{
     KVM_CAP_X86_DISABLE_EXITS, KVM_PIT_SPEAKER_DUMMY, KVM_X86_DISABLE_EXITS_HLT,
@@ -23,7 +23,8 @@ pub(crate) struct Platform {
 
 impl Platform {
     pub(crate) fn new(kvm: &Kvm, kernel: Kernel) -> Result<Self, Error> {
-        // Linux would crawl for minutes before it met an instruction that stops it.
+        // Refuse now: Linux would run slowly for minutes, and then stop at an instruction that this
+        // KVM cannot emulate.
         if kernel.is_linux && virtualization() == Virtualization::Software {
             return Err(Error::new(
                 ErrorKind::Kvm,
@@ -37,8 +38,8 @@ impl Platform {
         Ok(Self { kernel, cpuid, windows })
     }
 
-    /// Whether the board has a PIT and a CMOS clock. Linux has kvmclock, and would only pay for
-    /// setting them up.
+    /// Whether the board has a PIT and a CMOS clock. Linux uses kvmclock, so they would only slow
+    /// its boot.
     pub(crate) fn has_legacy_timers(&self) -> bool {
         !self.kernel.is_linux
     }
@@ -73,7 +74,8 @@ impl Platform {
         Ok(())
     }
 
-    /// The first vCPU stands at the kernel's entry, and the others wait for it to start them.
+    /// Creates the vCPUs. The first starts at the kernel's entry point, and the others wait for it
+    /// to start them.
     pub(crate) fn create_vcpus(
         &self,
         vm: &VmFd,
@@ -104,7 +106,7 @@ pub(crate) fn virtualization() -> Virtualization {
     }
 }
 
-/// Whether a guest can keep its host CPU through HLT.
+/// Whether KVM can turn HLT exits off, so that an idle guest keeps its host CPU.
 pub(crate) fn can_disable_idle_exits(kvm: &Kvm) -> bool {
     optional_exits(kvm) & KVM_X86_DISABLE_EXITS_HLT != 0
 }

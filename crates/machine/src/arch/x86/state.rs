@@ -13,7 +13,7 @@ use tandem_os::Context;
 /// The general, segment and control registers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Registers {
-    /// With the instruction pointer and the flags.
+    /// The general-purpose registers, the instruction pointer and the flags.
     pub general: kvm_regs,
     /// Segments, descriptor tables and control registers.
     pub special: kvm_sregs,
@@ -64,7 +64,7 @@ impl VcpuState {
         let action = "save a vCPU";
         let indices = kvm.get_msr_index_list().context(action)?;
         Ok(Self {
-            // This comes first, because KVM takes a pending INIT or SIPI while it answers.
+            // Read this first, because KVM_GET_MP_STATE processes a pending INIT or SIPI.
             mp_state: vcpu.get_mp_state().context(action)?,
             registers: Registers::read(vcpu)?,
             xsave: vcpu.get_xsave().context(action)?.region,
@@ -100,7 +100,8 @@ impl VcpuState {
     }
 }
 
-/// KVM lists MSRs that this vCPU may lack, and stops at each of those. They are left out.
+/// Reads the MSRs in `indices`. KVM lists some that this vCPU may lack, and KVM_GET_MSRS stops at
+/// each of those, so they are skipped.
 fn read_msrs(vcpu: &VcpuFd, indices: &[u32]) -> io::Result<Vec<kvm_msr_entry>> {
     let wanted =
         Vec::from_iter(indices.iter().map(|&index| kvm_msr_entry { index, ..Default::default() }));
@@ -115,7 +116,7 @@ fn read_msrs(vcpu: &VcpuFd, indices: &[u32]) -> io::Result<Vec<kvm_msr_entry>> {
     Ok(found)
 }
 
-/// Fails if KVM refuses an MSR whose value has changed since it was read.
+/// Writes the MSRs. One that KVM refuses is an error only if it does not already have that value.
 fn write_msrs(vcpu: &VcpuFd, mut left: &[kvm_msr_entry]) -> io::Result<()> {
     while let Some(first) = left.first() {
         let msrs = Msrs::from_entries(&left[..left.len().min(255)]).map_err(io::Error::other)?;

@@ -13,7 +13,7 @@ use tandem_spec::{Error, ErrorKind};
 use super::platform::virtualization;
 use crate::virtualization::Virtualization;
 
-/// Serves the port access that `vcpu` has just left for, element by element if it is a string.
+/// Handles a KVM_EXIT_IO. A string instruction is handled one element at a time.
 pub(crate) fn serve_ports(vcpu: &mut VcpuFd, bus: &Bus) -> Result {
     let run = vcpu.get_kvm_run();
     if run.exit_reason != KVM_EXIT_IO {
@@ -38,7 +38,7 @@ pub(crate) fn serve_ports(vcpu: &mut VcpuFd, bus: &Bus) -> Result {
     Ok(())
 }
 
-/// Says where the guest was when KVM gave up for the reason `why`, and what to do.
+/// The error for a guest that KVM stopped for the reason `why`, with its `rip` and advice.
 pub(crate) fn cannot_run(vcpu: &VcpuFd, why: &str) -> Error {
     let place = vcpu.get_regs().map(|regs| format!(" at rip {:#x}", regs.rip)).unwrap_or_default();
     let advice = match virtualization() {

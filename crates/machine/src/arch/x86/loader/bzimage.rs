@@ -1,4 +1,4 @@
-//! Linux's bzImage. It unpacks itself, so its compression is no concern of ours.
+//! Reads the header of a Linux bzImage. The kernel unpacks itself, so any compression works.
 
 use linux_loader::bootparam::{LOADED_HIGH, setup_header};
 use vm_memory::ByteValued;
@@ -8,7 +8,8 @@ use super::{Content, Entry, Image, MIB, PAGE, Protocol};
 const HEADER: usize = 0x1f1;
 const MAGIC: usize = 0x202;
 const SECTOR: u64 = 512;
-/// Linux 2.6.31; the first that says how much memory it needs.
+/// Boot protocol 2.10 (Linux 2.6.31) is the first in which a kernel states how much memory it
+/// needs.
 const OLDEST_PROTOCOL: u16 = 0x020a;
 
 pub(super) fn is_bzimage(head: &[u8]) -> bool {

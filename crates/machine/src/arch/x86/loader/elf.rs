@@ -10,7 +10,8 @@ use object::{Endianness, ReadCache, ReadRef};
 use super::{Content, Entry, Image, Protocol, Segment, USUAL_CMDLINE_LIMIT, layout, multiboot};
 
 const PVH_ENTRY_NOTE: u32 = 18;
-/// Notes are read into memory; real ones take a few hundred bytes.
+/// Larger note segments are skipped, because notes are read into memory. Real ones take a few
+/// hundred bytes.
 const LARGEST_NOTES: u64 = 1 << 20;
 const TRUNCATED: &str = "it is a truncated or damaged ELF file";
 const USER_PROGRAM: &str = "it is an ELF program for user space, not a kernel";
@@ -58,7 +59,8 @@ fn read_as<'a, Header: FileHeader<Endian = Endianness>>(
                 ranges.push((part.p_vaddr(endian).into(), range));
             }
             elf::PT_NOTE if size <= LARGEST_NOTES => {
-                // Linker scripts give a note's segment any alignment; notes have 4 or 8.
+                // Linker scripts can give a note segment any alignment, but the notes in it are
+                // aligned to 4 or 8.
                 let align = if part.p_align(endian).into() == 8 {
                     part.p_align(endian)
                 } else {
@@ -82,7 +84,7 @@ fn read_as<'a, Header: FileHeader<Endian = Endianness>>(
         }
     }
 
-    // As in QEMU, which takes Multiboot first but only from a 32-bit file.
+    // Like QEMU, prefer Multiboot to PVH, but only for a 32-bit file.
     let pvh_entry = pvh_entry.filter(|_| !is_multiboot || header.is_class_64());
     entry = pvh_entry.map_or(entry, u64::from);
     let entry = physical(entry, &ranges)
@@ -135,7 +137,8 @@ pub(super) fn check_free(segment: &std::ops::Range<u64>) -> Result<(), String> {
     Ok(())
 }
 
-/// vmlinux names its entry by physical address, and other kernels by virtual.
+/// The physical address of the entry point. vmlinux gives a physical address in its header, and
+/// other kernels give a virtual one.
 fn physical(entry: u64, segments: &[(u64, std::ops::Range<u64>)]) -> Option<u64> {
     let translated = segments.iter().filter_map(|(virtual_start, range)| {
         range.start.checked_add(entry.checked_sub(*virtual_start)?).filter(|at| range.contains(at))
@@ -144,7 +147,7 @@ fn physical(entry: u64, segments: &[(u64, std::ops::Range<u64>)]) -> Option<u64>
     as_it_is.into_iter().chain(translated).next()
 }
 
-/// The fields of a bzImage's header that vmlinux looks at.
+/// A setup header for vmlinux, which has none of its own, with the fields that it reads.
 fn made_up_header() -> setup_header {
     let header = u32::from_le_bytes(*b"HdrS");
     setup_header {

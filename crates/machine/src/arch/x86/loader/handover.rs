@@ -11,7 +11,7 @@ use super::layout::{ACPI, BOOT_INFO, CMDLINE};
 const UNREGISTERED_LOADER: u8 = 0xff;
 const PVH_MAGIC: u32 = 0x336e_c578;
 
-/// All that is handed over lies below 4 GiB.
+/// Narrows an address or a size to 32 bits. Everything that the kernel is given lies below 4 GiB.
 pub(super) fn low(value: u64) -> u32 {
     u32::try_from(value).unwrap_or(u32::MAX)
 }
@@ -29,7 +29,7 @@ pub(super) fn zero_page(hdr: setup_header, map: &[(u64, u64, u32)], initrd: Rang
     page.as_slice().to_vec()
 }
 
-/// The start info, then its list of modules, then its memory map.
+/// PVH's `hvm_start_info`, followed by its module list and its memory map.
 pub(super) fn start_info(map: &[(u64, u64, u32)], initrd: Range<u64>) -> Vec<u8> {
     let modlist_paddr = BOOT_INFO + size_of::<hvm_start_info>() as u64;
     let info = hvm_start_info {

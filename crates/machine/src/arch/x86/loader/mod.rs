@@ -22,12 +22,12 @@ use super::layout::{self, MIB, PAGE, put};
 use crate::input::Input;
 use crate::memory;
 
-/// A panic reboots at once, and marks that reset as warm: see `board::refine`.
+/// With these, a panic reboots at once and marks that reset as warm: see `board::refine`.
 const DEFAULT_CMDLINE: &[u8] = b"console=ttyS0 panic=-1 reboot=panic_warm";
-/// Linux's limit, and ours for a kernel that states none.
+/// Linux's limit on the command line. It also applies to a kernel that states no limit.
 const USUAL_CMDLINE_LIMIT: usize = 2047;
 
-/// A Multiboot header may be this far into the file.
+/// How much of the file is read to find its format. A Multiboot header may be this far in.
 const HEAD: usize = 8192;
 
 /// A part of the file, and where it goes.
@@ -48,7 +48,7 @@ enum Content {
 
 /// How the kernel learns about the machine.
 enum Protocol {
-    /// The zero page, around this header.
+    /// Linux's boot protocol: a zero page that contains this header.
     Linux(setup_header),
     Pvh,
     Multiboot,
@@ -68,7 +68,7 @@ struct Image {
 }
 
 impl Image {
-    /// The first page that a file may take.
+    /// The first page-aligned address after the kernel, where an initrd or a module may go.
     fn free_from(&self) -> u64 {
         self.end.max(MIB).next_multiple_of(PAGE)
     }
@@ -77,7 +77,7 @@ impl Image {
         self.is_linux && spec.wants_agent()
     }
 
-    /// Finds the format from the content.
+    /// Detects the kernel's format from its content, and parses its headers.
     fn read(kernel: &Input) -> Result<Self, Error> {
         let mut head = vec![0; usize::try_from(kernel.size).map_or(HEAD, |size| size.min(HEAD))];
         kernel.file.read_exact_at(&mut head, 0).map_err(|error| kernel.refuse(error))?;
@@ -99,9 +99,9 @@ impl Image {
 /// The files that go into RAM beside the kernel, and what tells the kernel about them.
 struct Payload {
     files: Vec<(Input, u64)>,
-    /// With its defaults, without a NUL.
+    /// The whole command line, including Tandem's defaults, without a terminating NUL.
     cmdline: Vec<u8>,
-    /// For `layout::BOOT_INFO`.
+    /// The structure to write at `layout::BOOT_INFO`.
     info: Vec<u8>,
 }
 
@@ -144,7 +144,7 @@ impl Kernel {
         })
     }
 
-    /// New RAM with everything in its place.
+    /// Allocates guest RAM, and loads the kernel, its files and its boot information.
     pub(crate) fn load(&self) -> Result<GuestMemoryMmap, Error> {
         let ram = memory::allocate(layout::ram(self.memory))?;
         self.file.check_unchanged()?;
@@ -179,7 +179,7 @@ fn with_initrd(
     info: impl FnOnce(&[(u64, u64, u32)], Range<u64>) -> Vec<u8>,
 ) -> Result<Payload, Error> {
     let initrd = spec.initrd.as_ref().map(|path| Input::open("initrd", path)).transpose()?;
-    // The guest's init learns from these words what to set up.
+    // The guest's init reads these parameters to learn what to set up.
     let mut ours = DEFAULT_CMDLINE.to_vec();
     if image.has_agent(spec) {
         ours.extend(b" tandem_agent=1");
@@ -193,7 +193,8 @@ fn with_initrd(
     Ok(Payload { files, cmdline, info: info(&layout::memory_map(spec.memory_bytes()), range) })
 }
 
-/// Our words come first, so that the user's override them and what follows a `--` stays last.
+/// Builds the command line. Tandem's parameters come first, so that the user's override them and
+/// anything after a `--` stays last.
 fn cmdline(ours: &[u8], spec: &GuestSpec, limit: usize) -> Result<Vec<u8>, Error> {
     let words = spec.cmdline.iter().map(AsRef::as_ref).skip_while(|it: &&OsStr| it.is_empty());
     let added = &Vec::from_iter(words.map(OsStr::as_bytes)).join(&b' ')[..];
@@ -212,7 +213,8 @@ fn cmdline(ours: &[u8], spec: &GuestSpec, limit: usize) -> Result<Vec<u8>, Error
     Ok(whole)
 }
 
-/// As high as it may be; empty without an initrd. Also checks that the kernel fits.
+/// Places the initrd as high as possible; without one, the range is empty. Also checks that the
+/// kernel fits.
 fn place_initrd(image: &Image, initrd: Option<&Input>, memory: u64) -> Result<Range<u64>, Error> {
     let size = initrd.map_or(0, |initrd| initrd.size);
     let floor = image.free_from();
@@ -226,7 +228,7 @@ fn place_initrd(image: &Image, initrd: Option<&Input>, memory: u64) -> Result<Ra
     Ok(start..start + size)
 }
 
-/// For a kernel and the files after it, which end at `end`.
+/// Checks that the kernel and the files after it, which end at `end`, fit in `memory` bytes of RAM.
 fn check_fit(image: &Image, end: u64, memory: u64) -> Result<(), Error> {
     if end <= memory {
         return Ok(());

@@ -15,13 +15,13 @@ use crate::input::Input;
 const MAGIC: u32 = 0x1bad_b002;
 const HAS_ADDRESSES: u32 = 1 << 16;
 
-/// Memory sizes, command line, modules, memory map and the loader's name.
+/// The fields that we fill in: memory sizes, command line, modules, memory map and loader name.
 const INFO_FLAGS: u32 = 1 | 1 << 2 | 1 << 3 | 1 << 6 | 1 << 9;
 const INFO_WORDS: usize = 32;
 
 pub(super) struct Header {
     offset: u64,
-    /// From the magic number on; those past the file's start are zero.
+    /// The header's words, from the magic number on. Any beyond the bytes that were read are zero.
     fields: [u32; 8],
 }
 
@@ -37,7 +37,7 @@ impl Header {
         Some(Self { offset: 4 * index as u64, fields })
     }
 
-    /// The image, if the header says itself where it goes; else it must be an ELF file.
+    /// The image, if the header has its own load addresses. Otherwise the file must be ELF.
     pub(super) fn flat_image(&self, file_size: u64) -> Option<Result<Image, String>> {
         (self.fields[1] & HAS_ADDRESSES != 0).then(|| {
             let [.., header, address, data_end, bss_end, entry] = self.fields.map(u64::from);
@@ -79,7 +79,7 @@ fn split_modules(list: &Path) -> Vec<(PathBuf, Vec<u8>)> {
     let (mut strings, mut string, mut bytes) =
         (Vec::new(), Vec::new(), text.iter().copied().peekable());
     while let Some(byte) = bytes.next() {
-        // Two commas stand for one.
+        // A doubled comma is a literal comma.
         if byte == b',' && bytes.next_if_eq(&b',').is_none() {
             strings.push(std::mem::take(&mut string));
         } else {
@@ -93,7 +93,7 @@ fn split_modules(list: &Path) -> Vec<(PathBuf, Vec<u8>)> {
     strings.into_iter().chain([string]).map(with_file).collect()
 }
 
-/// The files that an initrd's option names, whatever the kind of kernel.
+/// The files that the initrd option names: one initrd, or a list of Multiboot modules.
 pub(crate) fn module_files(list: &Path) -> impl Iterator<Item = PathBuf> {
     split_modules(list).into_iter().map(|(file, _)| file)
 }
@@ -103,7 +103,8 @@ fn modules(list: &Path) -> Result<Vec<(Input, Vec<u8>)>, Error> {
     split_modules(list).into_iter().map(open).collect()
 }
 
-/// The information is one page: the fixed part, the memory map, the modules, and the strings.
+/// Builds the Multiboot information, which must fit in one page: the fixed part, the memory map,
+/// the module list and the strings.
 pub(super) fn payload(spec: &GuestSpec, kernel: &Path, image: &Image) -> Result<Payload, Error> {
     let modules = spec.initrd.as_deref().map_or(Ok(Vec::new()), modules)?;
     let cmdline = cmdline(kernel.as_os_str().as_bytes(), spec, image.cmdline_limit)?;

@@ -1,4 +1,4 @@
-//! Says what a file that is no kernel of ours seems to be.
+//! Guesses the format of a file that Tandem cannot boot, for the error message.
 
 const COMPRESSORS: [(&[u8], &str); 7] = [
     (b"\x1f\x8b", "gzip"),
@@ -10,7 +10,7 @@ const COMPRESSORS: [(&[u8], &str); 7] = [
     (b"\x89LZO", "lzop"),
 ];
 
-/// `head` is the start of the file.
+/// Describes the file that starts with `head`, and says what to do about it.
 pub(super) fn describe(head: &[u8]) -> String {
     let has =
         |offset: usize, magic: &[u8]| head.get(offset..).is_some_and(|at| at.starts_with(magic));

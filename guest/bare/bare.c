@@ -1,3 +1,4 @@
+/* Start-up, console output and power-off for a freestanding guest. */
 #include "bare.h"
 
 #include <cpuid.h>
@@ -44,7 +45,7 @@ bool has_x2apic(void)
 	return c >> 21 & 1;
 }
 
-/* The compiler calls these two. */
+/* The compiler emits calls to memcpy and memset even in freestanding code. */
 void *memcpy(void *to, const void *from, size_t count)
 {
 	void *start = to;

@@ -1,6 +1,6 @@
 /*
- * What a freestanding guest needs. A software KVM interprets kernel mode and
- * knows no SSE, so keep such a guest's work short and plain.
+ * The runtime of a freestanding guest. A KVM without hardware virtualization interprets kernel mode
+ * and has no SSE there, so keep the guest's kernel-mode code short and simple.
  */
 #ifndef BARE_H
 #define BARE_H
@@ -17,11 +17,11 @@
 #define INTERRUPT __attribute__((interrupt))
 struct interrupt_frame;
 
-/* The guest's own. `boot_info` is PVH's start info or Linux's zero page. */
+/* Each guest defines this. `boot_info` is PVH's start info or Linux's zero page. */
 void guest_main(const void *boot_info);
 
 void set_handler(unsigned vector, void (*handler)(struct interrupt_frame *));
-/* KVM always has it. Without it, end an interrupt at XAPIC_EOI. */
+/* Always true on KVM. Without an x2APIC, acknowledge interrupts by writing to XAPIC_EOI. */
 bool has_x2apic(void);
 /* These two and power_off work in user mode too. */
 void write_console(const void *bytes, size_t count);

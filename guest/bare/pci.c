@@ -1,3 +1,4 @@
+/* PCI configuration and MSI-X set-up for a freestanding guest. */
 #include "pci.h"
 
 #include "bare.h"
@@ -51,7 +52,7 @@ void pci_enable(unsigned slot)
 	static const uint32_t places[] = { 0xe0000000, 0xe0001000, 0xc0000000 };
 	unsigned msix = in8(config_port(slot, CAPABILITIES));
 
-	/* QEMU's qboot assigns none. */
+	/* QEMU's qboot firmware assigns no BAR addresses, so assign any that are missing. */
 	for (unsigned index = 0; index < 3; index++)
 		if (!pci_bar(slot, index))
 			out32(config_port(slot, BAR(index)), places[index]);

@@ -7,13 +7,13 @@
 /* The first slot with this vendor and device, or 0. */
 unsigned pci_find(uint16_t vendor, uint16_t device);
 
-/* A BAR below 4 GiB. */
+/* The address of a BAR, which must be below 4 GiB. */
 uintptr_t pci_bar(unsigned slot, unsigned index);
 
-/* Of a memory BAR below 4 GiB. Call it before pci_enable. */
+/* The size of a memory BAR below 4 GiB. It turns decoding off, so call it before pci_enable. */
 uint32_t pci_bar_size(unsigned slot, unsigned index);
 
-/* Sends the device's vector `vector` to the boot CPU's `cpu_vector`. */
+/* Routes the device's MSI-X vector `vector` to interrupt `cpu_vector` of the boot CPU. */
 void pci_route(unsigned slot, unsigned vector, unsigned cpu_vector);
 
 /* Turns on decoding, bus mastering and MSI-X. Gives BARs 0 to 2 addresses if nobody has. */

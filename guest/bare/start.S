@@ -1,4 +1,7 @@
-/* From either entry to main() in long mode, with the first 4 GiB mapped one to one, for user mode too. */
+/*
+ * The 32-bit (PVH) and 64-bit entry points. Both reach bare_start() in long mode, with the first 4
+ * GiB identity-mapped and accessible from user mode.
+ */
 
 #define CODE 0x08
 #define DATA 0x10
@@ -43,7 +46,10 @@ start64:
 	push $bare_start
 	lretq
 
-	/* Built here, not at run time: a software KVM interprets this guest slowly. */
+	/*
+	 * The page tables are built at assembly time, because a software KVM interprets this code
+	 * slowly.
+	 */
 	.data
 	.balign 4096
 top_table:

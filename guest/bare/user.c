@@ -1,3 +1,4 @@
+/* Switches a freestanding guest to user mode, and lets it halt there. */
 #include "user.h"
 
 #include "bare.h"
@@ -14,7 +15,10 @@ static struct __attribute__((packed)) {
 	uint64_t kernel_stack;
 	uint8_t more[90];
 	uint16_t forbidden_ports_at;
-	/* None is. A software KVM ignores the flags' I/O privilege level. */
+	/*
+	 * The I/O permission bitmap, which allows every port. A software KVM ignores IOPL in the
+	 * flags.
+	 */
 	uint8_t forbidden_ports[65536 / 8 + 1];
 } task_state;
 
@@ -23,8 +27,8 @@ static uint8_t kernel_stack[4096] __attribute__((aligned(16))), user_stack[65536
 static void (*user_main)(void);
 
 /*
- * For user_sleep: writes the deadline in rdi to the timer, halts, and returns behind the `hlt`.
- * Any other fault becomes a triple fault.
+ * Emulates the `hlt` in user_sleep: arms the timer with the deadline in rdi, halts, and returns to
+ * the next instruction. Any other protection fault becomes a triple fault.
  */
 void on_protection_fault(struct interrupt_frame *);
 __asm__("on_protection_fault:\n"

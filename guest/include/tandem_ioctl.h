@@ -6,7 +6,7 @@
 #include <linux/ioctl.h>
 #include <linux/types.h>
 
-/* Offsets for mmap: one page that can only ring, and the shared memory. */
+/* Offsets for mmap: the doorbell page, which can only ring the peer, and the shared memory. */
 #define TANDEM_MAP_DOORBELLS 0
 #define TANDEM_MAP_MEMORY 0x1000
 
@@ -22,23 +22,29 @@ struct tandem_info {
 	__u32 reserved[2];
 };
 
-/* The peer waits for no TX_DONE, so the driver sends none where the mode allows that. */
+/* Claim flag: the peer does not wait for TX_DONE, so the driver sends none if the mode allows. */
 #define TANDEM_CLAIM_QUIET 1u
-/* When the channel is freed, an odd word at `life_offset` grows by one, and DATA is rung. */
+/*
+ * Claim flag: when the channel is freed, the driver increments the word at `life_offset` if it is
+ * odd, and rings DATA. This tells a queue's peer that the program has gone.
+ */
 #define TANDEM_CLAIM_LIFE 2u
 
 /* Takes a channel until the file is closed. */
 struct tandem_claim {
 	__u32 channel;
 	__u32 flags;
-	/* In the shared memory. */
+	/* For TANDEM_CLAIM_LIFE: the offset of the queue's life word in the shared memory. */
 	__u64 life_offset;
-	/* Given back: to ring DATA, write this value at this offset of the doorbell page. */
+	/*
+	 * Set by the driver: to ring DATA, write `ring_value` at `ring_offset` in the doorbell
+	 * page.
+	 */
 	__u32 ring_offset;
 	__u32 ring_value;
 };
 
-/* Counts a claimed channel's DATA interrupts in an eventfd; -1 for none. */
+/* Makes a claimed channel's DATA interrupts signal an eventfd. An `eventfd` of -1 unbinds it. */
 struct tandem_bind {
 	__u32 channel;
 	__s32 eventfd;
@@ -48,7 +54,7 @@ struct tandem_bind {
 #define TANDEM_LINK_HAS_CHANGED 2u
 #define TANDEM_LINK_HAS_LOST_PEER 4u
 
-/* What read() gives: all that has happened since the last. */
+/* What read() returns: the events since the previous read. */
 struct tandem_events {
 	/* A bit for each claimed channel. */
 	__u64 data;

@@ -14,7 +14,7 @@
 #include "tandem_ioctl.h"
 #include "tandem_queue.h"
 
-/* It must not move while it is open. */
+/* An open queue. The struct must not be moved or copied while it is open. */
 struct tq_linux {
 	struct tq queue;
 	/* Readable after a doorbell or a change of the link: give it to epoll, and see tq_arm. */
@@ -125,14 +125,14 @@ static inline int tq_linux_open(struct tq_linux *end, const char *device, unsign
 	return error ? tq__linux_let_go(end, error) : 0;
 }
 
-/* The driver does as much for a program that is killed. */
+/* Closes the queue. If the program is killed, the driver closes it instead. */
 static inline void tq_linux_close(struct tq_linux *end)
 {
 	tq_close(&end->queue);
 	tq__linux_let_go(end, 0);
 }
 
-/* As tq_wipe. */
+/* Empties a channel's queue, as tq_wipe does. Neither end may have it open. */
 static inline int tq_linux_wipe(const char *device, unsigned channel)
 {
 	struct tq_linux end;

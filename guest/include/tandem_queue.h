@@ -19,7 +19,7 @@
 #endif
 
 #define TQ_VERSION 1
-/* As a timeout or a deadline. A timeout of 0 only looks. */
+/* A timeout or a deadline that never passes. A timeout of 0 never waits. */
 #define TQ_FOREVER UINT64_MAX
 
 /* Calls return 0 or one of these. */
@@ -36,7 +36,7 @@ enum tq_error {
 	TQ_SYSTEM = -8,
 };
 
-/* What an end waits for; tq_arm takes both too. */
+/* What an end waits for. tq_arm also accepts TQ_MESSAGE | TQ_ROOM. */
 enum tq_want { TQ_MESSAGE = 1, TQ_ROOM = 2 };
 
 enum tq_link_news {
@@ -56,7 +56,10 @@ struct tq_platform {
 	uint64_t (*now)(void);
 	/* Interrupts the other end, after all earlier stores. */
 	void (*ring)(struct tq *queue);
-	/* Forgets the doorbells that have come, and tells of the link. It does not wait. */
+	/*
+	 * Clears the pending doorbells, and reports what has happened to the link. It does not
+	 * wait.
+	 */
 	enum tq_link_news (*collect)(struct tq *queue);
 	/*
 	 * Waits until a queue has had a doorbell or lost its peer since its last
@@ -75,7 +78,7 @@ struct tq_policy {
 	uint64_t poll_stop_idle;
 };
 
-/* With the default rate and time. */
+/* A policy of this kind, with the default rate and idle time. */
 static inline struct tq_policy tq_policy_of(enum tq_policy_kind kind)
 {
 	struct tq_policy policy = { kind, 5000, 500000 };
@@ -91,13 +94,17 @@ struct tq_poller {
 	size_t turn;
 };
 
-/* One side's control block. */
+/*
+ * One side's control block, which only that side writes. `life` is a counter that is odd while the
+ * side has the queue open. A side increments a "wish" to ask for one doorbell, at the next message
+ * or when room is freed.
+ */
 struct tq__control {
 	uint32_t magic, version, ring_size, life, message_wish, room_wish, unused[26];
 	uint32_t tail, unused_too[31];
 };
 
-/* One end of a channel. Only `context` is yours. */
+/* One end of a channel. All fields but `context` are private. */
 struct tq {
 	void *context;
 	const struct tq_platform *platform;
@@ -119,7 +126,7 @@ struct tq {
 #define TQ__NOTHING 0u
 #define TQ__WRAP 1u
 #define TQ__MESSAGE 0x80000000u
-/* As a length: the room that only an empty ring has. */
+/* A special length that fits only when the ring is empty. */
 #define TQ__ALL UINT32_MAX
 #define TQ__FEWEST_EVENTS 8u
 #define TQ__MOST_EVENTS 8192u
@@ -174,7 +181,7 @@ static inline bool tq__is_tail(const struct tq *q, uint32_t tail)
 	return tail < q->ring_size && tail % TQ__HEADER == 0;
 }
 
-/* Goes on after the records that an earlier sender left. */
+/* Finds the head by walking the records that an earlier sender left. */
 static inline int tq__find_head(struct tq *q)
 {
 	bool has_wrapped = false;
@@ -194,7 +201,7 @@ static inline int tq__find_head(struct tq *q)
 
 static inline void tq__append(struct tq *q, uint32_t tag, uint32_t next)
 {
-	/* Bytes of an earlier round would pass for a tag. */
+	/* Clear the next tag, or stale bytes from the previous lap would be read as one. */
 	TQ__STORE(tq__tag(q->out, next), TQ__NOTHING, RELAXED);
 	if (q->withheld_tag) {
 		TQ__STORE(tq__tag(q->out, q->head), tag, RELAXED);
@@ -204,7 +211,7 @@ static inline void tq__append(struct tq *q, uint32_t tag, uint32_t next)
 	}
 	q->head = next;
 #ifdef __x86_64__
-	/* Or the barrier after each message would wait for its line to leave the peer's cache. */
+	/* Prefetch, or each message's barrier would wait for the line to leave the peer's cache. */
 	if (q->peer_tail - next > 2 * TQ__AHEAD)
 		__asm__ volatile("prefetchw %c1(%0)" : : "r"(q->out + next), "i"(TQ__AHEAD));
 #endif
@@ -224,7 +231,7 @@ static inline bool tq__fits(struct tq *q, uint32_t length)
 	return q->head + tq__record_size(length) < q->peer_tail;
 }
 
-/* This and the next give 0, TQ_TIMED_OUT or TQ_CORRUPT. */
+/* tq__make_room and tq__find_message return 0, TQ_CORRUPT, or TQ_TIMED_OUT for "not yet". */
 static inline int tq__make_room(struct tq *q, uint32_t length)
 {
 	uint32_t tail;
@@ -270,7 +277,9 @@ static inline bool tq__grant(const uint32_t *wish, uint32_t *granted)
 	return *granted != before;
 }
 
-/* Shows the peer the new messages and the new room, and rings if it sleeps for either. */
+/*
+ * Makes new messages and freed room visible to the peer, and rings if it has asked for a doorbell.
+ */
 static inline void tq__publish(struct tq *q)
 {
 	bool has_sent = q->withheld_tag, has_freed = q->has_freed;
@@ -283,7 +292,9 @@ static inline void tq__publish(struct tq *q)
 		TQ__STORE(&q->own->tail, q->tail, RELEASE);
 	q->withheld_tag = 0;
 	q->has_freed = false;
-	/* With the one in tq_arm: we see the peer's wish, or it sees these stores. */
+	/*
+	 * Pairs with the barrier in tq_arm: either we see the peer's wish, or it sees these stores.
+	 */
 	TQ__BARRIER();
 	has_sent = has_sent && tq__grant(&q->peer->message_wish, &q->granted_message_wish);
 	has_freed = has_freed && tq__grant(&q->peer->room_wish, &q->granted_room_wish);
@@ -306,11 +317,17 @@ static inline void tq__look_at_peer(struct tq *q, enum tq_link_news news)
 	is_successor = (q->peer_life % 2 == 0 || q->is_mourned) && life == tq__opened(q->peer_life);
 	q->peer_life = life;
 	q->is_mourned = is_unchanged || news == TQ_LINK_LOST;
-	/* If a successor is here already, the link's loss is old news. */
+	/*
+	 * If the word shows only that a successor has opened, the departure was reported before. A
+	 * lost link means that the successor has gone too.
+	 */
 	q->is_peer_gone |= !is_successor || news == TQ_LINK_LOST;
 }
 
-/* For ends that do not sleep. Asking about the link may take a system call, so it is rare. */
+/*
+ * Checks whether the peers have left, for ends that poll. Checking the link may take a system call,
+ * so that is done only once a millisecond.
+ */
 static inline void tq__watch_peers(struct tq *const *queues, size_t count, uint64_t now)
 {
 	for (size_t i = 0; i < count; i++) {
@@ -323,7 +340,7 @@ static inline void tq__watch_peers(struct tq *const *queues, size_t count, uint6
 	}
 }
 
-/* Whether the call that wants this would return without waiting, perhaps with an error. */
+/* Whether a call that waits for `want` would return at once, perhaps with an error. */
 static inline bool tq__is_ready(struct tq *q, unsigned want)
 {
 	uint32_t length;
@@ -331,7 +348,9 @@ static inline bool tq__is_ready(struct tq *q, unsigned want)
 	if (q->is_peer_gone || (want & TQ_MESSAGE && tq__find_message(q, &length) != TQ_TIMED_OUT) ||
 	    (want & TQ_ROOM && tq__make_room(q, q->wanted_room) != TQ_TIMED_OUT))
 		return true;
-	/* The peer may be waiting for what a batch or a wrap has kept from it. */
+	/*
+	 * The peer may be waiting for records or room that a batch or a wrap has left unpublished.
+	 */
 	tq__publish(q);
 	return false;
 }
@@ -343,7 +362,10 @@ static inline bool tq__is_ready(struct tq *q, unsigned want)
  */
 static inline bool tq_arm(struct tq *q, unsigned want)
 {
-	/* Before the wish, since it would swallow the wish's doorbell. */
+	/*
+	 * Clear old doorbells before storing the wish. Afterwards, this could swallow the one we
+	 * ask for.
+	 */
 	tq__look_at_peer(q, q->platform->collect(q));
 	if (tq__is_ready(q, want))
 		return false;
@@ -373,7 +395,10 @@ static inline void tq__stop_after(struct tq_poller *p, uint64_t now, uint64_t id
 {
 	if (p->policy.kind != TQ_ADAPTIVE || !p->is_polling || now - p->last_event < idle)
 		return;
-	/* Where both ends share a CPU, polling only holds the other up: try it ever more rarely. */
+	/*
+	 * If both ends share a CPU, polling only delays the peer. So after each period of polling
+	 * that did not pay, measure for longer before trying again.
+	 */
 	p->events_to_judge = p->events >= TQ__WORTHWHILE ? TQ__FEWEST_EVENTS : 4 * p->events_to_judge;
 	if (p->events_to_judge > TQ__MOST_EVENTS)
 		p->events_to_judge = TQ__MOST_EVENTS;
@@ -386,7 +411,10 @@ static inline void tq__note(struct tq_poller *p, uint64_t now, uint64_t events)
 {
 	if (!events)
 		return;
-	/* Also catches a pause in which this thread did not run. */
+	/*
+	 * Stop polling if the events were far apart on average, as when this thread was
+	 * descheduled.
+	 */
 	tq__stop_after(p, now, tq__times(p->policy.poll_stop_idle, events));
 	p->last_event = now;
 	p->events += events;
@@ -407,7 +435,7 @@ static inline void tq__relax(void)
 #endif
 }
 
-/* The first queue that is ready, counting from `turn` and around, or TQ_TIMED_OUT. */
+/* The index of the first ready queue, searching from `turn` and wrapping, or TQ_TIMED_OUT. */
 static inline int tq__find_ready(struct tq *const *queues, size_t count, size_t turn, unsigned want)
 {
 	for (size_t i = 0; i < count; i++, turn++) {
@@ -436,7 +464,10 @@ static inline int tq__wait(struct tq_poller *p, struct tq *const *queues, size_t
 	events = want == TQ_ROOM ? sent : received;
 	others = sent + received - events;
 	tq__note(p, now, events);
-	/* A look takes the cache line from the other end, so in a quick one-way stream, let work gather. */
+	/*
+	 * Each poll takes the cache line away from the peer and slows it. So in a fast one-way
+	 * stream, pause and let work accumulate.
+	 */
 	if (p->is_polling && !others && events > (want == TQ_MESSAGE) && since_last / TQ__STREAM_GAP_NS < events)
 		for (uint64_t start = now; now - start < TQ__GATHER_NS && now < deadline; now = platform->now())
 			tq__relax();
@@ -461,7 +492,7 @@ static inline int tq__wait(struct tq_poller *p, struct tq *const *queues, size_t
 	return tq__find_ready(queues, count, p->turn, want);
 }
 
-/* For an end that was ready, and then had neither a message nor room. */
+/* The error for an end that was reported ready, but then found neither a message nor room. */
 static inline int tq__why_ready(struct tq *q)
 {
 	bool is_peer_gone = q->is_peer_gone;
@@ -484,7 +515,10 @@ static inline int tq_poller_next(struct tq_poller *p, struct tq *const *queues, 
 		index = tq__wait(p, queues, count, TQ_MESSAGE, timeout);
 	if (index < 0)
 		return index;
-	/* Once a round, so that a busy queue does not hide another's death either. */
+	/*
+	 * Check the peers once a round, so that a busy queue cannot hide the death of another's
+	 * peer.
+	 */
 	if ((size_t)index < p->turn)
 		tq__watch_peers(queues, count, queues[0]->platform->now());
 	p->turn = (size_t)index + 1;
@@ -493,7 +527,7 @@ static inline int tq_poller_next(struct tq_poller *p, struct tq *const *queues, 
 
 /* Opening and closing. */
 
-/* 0 if the memory cannot hold a queue. */
+/* The size of each ring, or 0 if the memory cannot hold a queue. */
 static inline uint32_t tq__ring_size(const void *memory, size_t size)
 {
 	if (!memory || (uintptr_t)memory % 8 || size < 640)
@@ -513,7 +547,7 @@ static inline int tq__check(const struct tq *q, const struct tq__control *contro
 	return TQ__LOAD(&control->ring_size, RELAXED) == q->ring_size ? 0 : TQ_SIZE_DIFFERS;
 }
 
-/* How this end waits from now on; adaptive at first. */
+/* Sets how this end waits from now on. The default is adaptive. */
 static inline void tq_set_policy(struct tq *q, struct tq_policy policy)
 {
 	tq_poller_init(&q->poller, policy);
@@ -545,7 +579,10 @@ static inline int tq_open(struct tq *q, void *memory, size_t size, unsigned side
 	TQ__STORE(&q->own->version, TQ_VERSION, RELAXED);
 	TQ__STORE(&q->own->ring_size, q->ring_size, RELAXED);
 	TQ__STORE(&q->own->magic, TQ__MAGIC, RELEASE);
-	/* Of two ends that open at once and disagree, at least one finds out. */
+	/*
+	 * Check again after the barrier: if two ends open at once with different layouts, at least
+	 * one of them sees the other's.
+	 */
 	TQ__BARRIER();
 	if ((error = tq__check(q, q->peer)))
 		return error;
@@ -563,7 +600,7 @@ static inline int tq_open(struct tq *q, void *memory, size_t size, unsigned side
 	return 0;
 }
 
-/* What this end has sent stays for the other. */
+/* Closes this end. The other end can still receive what it has sent. */
 static inline void tq_close(struct tq *q)
 {
 	tq__publish(q);
@@ -650,7 +687,10 @@ static inline int tq_peek(struct tq *q, const void **bytes, size_t *length, uint
 	if (error == TQ_TIMED_OUT) {
 		if (tq__wait(&q->poller, &q, 1, TQ_MESSAGE, timeout) < 0)
 			return TQ_TIMED_OUT;
-		/* What the peer sent before it left comes first. */
+		/*
+		 * Try again before reporting a departure, so that the peer's last messages are not
+		 * lost.
+		 */
 		error = tq__find_message(q, &found);
 	}
 	if (error)
@@ -684,7 +724,7 @@ static inline int tq_send(struct tq *q, const void *message, size_t length, uint
 	return error ? error : tq_commit(q, length);
 }
 
-/* Returns the length. A message that does not fit stays in the queue. */
+/* Copies the next message and returns its length. One that does not fit stays in the queue. */
 static inline long tq_receive(struct tq *q, void *buffer, size_t size, uint64_t timeout)
 {
 	const void *message = NULL;
@@ -700,8 +740,9 @@ static inline long tq_receive(struct tq *q, void *buffer, size_t size, uint64_t 
 }
 
 /*
- * The other end sees all that is sent and released between these two in one step, with at most one
- * doorbell. A call that finds nothing to do shows what has gathered so far.
+ * All that is sent and released between these two calls is published in one step, with at most one
+ * doorbell. A call that finds no message or no room publishes early, so that the other end can go
+ * on.
  */
 static inline void tq_begin_batch(struct tq *q)
 {

@@ -8,21 +8,24 @@
 #define DATA_VECTOR 0x40
 
 /* report.c: the command line, the clock, and lines that begin with "pingpong: ". */
-/* Options count from the first word that holds `first`: on a software KVM, each search is slow. */
+/*
+ * Finds the command line, and skips to the first word that contains `first`. That shortens later
+ * searches, which are slow on a software KVM.
+ */
 void read_options(const void *boot_info, const char *first);
 /* What follows `prefix` on the command line, or NULL. */
 const char *option(const char *prefix);
 uint64_t number_option(const char *prefix, uint64_t otherwise);
-/* Call in kernel mode, before the two below. */
+/* Call this in kernel mode, before nanoseconds() or ticks_in(). */
 void start_clock(void);
 uint64_t nanoseconds(uint64_t ticks);
 uint64_t ticks_in(uint64_t nanoseconds);
 _Noreturn void fail(const char *why);
 void report_number(const char *name, uint64_t value);
-/* They are in ticks. */
+/* Takes samples in TSC ticks, and prints them in nanoseconds. */
 void report_samples(const uint32_t *samples, unsigned count);
 
-/* A stall of over a second reads as the largest value. */
+/* Narrows a time to 32 bits. A longer stall, of a second or more, becomes the largest value. */
 static inline uint32_t sample(uint64_t ticks)
 {
 	return ticks > UINT32_MAX ? UINT32_MAX : ticks;
@@ -34,21 +37,21 @@ extern struct link {
 	/* Writing `ring` here signals DATA on channel 0. */
 	uintptr_t doorbell;
 	uint32_t ring;
-	/* After open_memory. */
+	/* The shared memory. open_memory sets these two. */
 	void *memory;
 	size_t memory_size;
-	/* Those that queues have rung. */
+	/* How many doorbells the queue has rung. */
 	uint64_t doorbells;
 } link;
 
-/* Sends DATA of channel 0 to `on_data`. */
+/* Opens the link, with `on_data` as the handler of channel 0's DATA interrupt. */
 void open_link(void (*on_data)(struct interrupt_frame *));
-/* In place of open_link, for a guest that goes on in user mode. */
+/* Opens the link and its memory. A guest that goes on in user mode calls this, not open_link. */
 void open_memory(void);
-/* On all of the memory, as firmware with one channel would. */
+/* Opens a queue on all of the shared memory, as firmware with one channel would. */
 void open_queue(struct tq *queue, unsigned side);
 
-/* Fails at a queue's error. */
+/* Ends the guest if `result` is a queue error. */
 static inline long check(long result)
 {
 	if (result < 0)

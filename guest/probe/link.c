@@ -1,3 +1,4 @@
+/* Finds and enables the mailbox or ivshmem device, and provides the queue's platform on it. */
 #include "ivshmem_regs.h"
 #include "kit.h"
 #include "pci.h"
@@ -71,7 +72,7 @@ static void ring(struct tq *queue)
 	write32(link.doorbell, link.ring);
 }
 
-/* Whoever runs these guests sees a death, and ends the other. */
+/* Never reports a lost peer: the program that runs the guests stops one when the other dies. */
 static enum tq_link_news collect(struct tq *queue)
 {
 	return TQ_LINK_QUIET;
@@ -89,7 +90,7 @@ void open_queue(struct tq *queue, unsigned side)
 {
 	static const struct tq_platform platform = { now, ring, collect, sleep };
 
-	/* The host maps a page at its first use, which should not fall into a measurement. */
+	/* Touch each page now, so that the host's page faults do not fall into a measurement. */
 	for (size_t at = 0; at < link.memory_size; at += 4096)
 		__atomic_fetch_or((uint32_t *)((char *)link.memory + at), 0, __ATOMIC_SEQ_CST);
 	check(tq_open(queue, link.memory, link.memory_size, side, &platform, NULL));

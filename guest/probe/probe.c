@@ -19,7 +19,7 @@ static unsigned iterations;
 static uint32_t samples[WARM_UP + MAX_ITERATIONS];
 static volatile bool answered;
 
-/* So that the host does not fault the pages in later. */
+/* Touches each page of `samples`, so that the host does not fault them in during a measurement. */
 static void touch_samples(void)
 {
 	for (unsigned i = 0; i < WARM_UP + iterations + 1023; i += 1024)
@@ -77,7 +77,7 @@ static void spin(void)
 		__builtin_ia32_pause();
 }
 
-/* The VMM's hint that a vCPU has a CPU to itself, at which Linux polls in place of halting too. */
+/* Whether the VMM sets KVM_HINTS_REALTIME. If so we poll in place of halting, as Linux does. */
 static bool has_dedicated_cpu(void)
 {
 	unsigned a, b, c, hints;
@@ -124,7 +124,7 @@ static inline void send(uint64_t number)
 	check(tq_send(&queue, message, sizeof(message), TQ_FOREVER));
 }
 
-/* Release it afterwards. */
+/* Waits for the message with this number, and checks it. The caller must release it. */
 static inline void expect(uint64_t number)
 {
 	const void *bytes = NULL;

@@ -1,3 +1,4 @@
+/* The probe's command-line options, clock and console reports. */
 #include "kit.h"
 
 #define PVH_CMDLINE 24

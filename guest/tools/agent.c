@@ -27,7 +27,7 @@
 #define PORT_NAME "tandem.agent\n"
 /* Linux's limit on one argument, with its NUL. */
 #define LONGEST_COMMAND (128 << 10)
-/* With its header, one write to a virtio port. */
+/* The largest payload. With its header, it fits in one write to a virtio port. */
 #define CHUNK ((32 << 10) - sizeof(struct header))
 
 enum kind { HELLO, RUN, KILL, STDOUT, STDERR, STATUS };
@@ -39,7 +39,9 @@ struct header {
 static int channel, child_ended;
 static sigset_t original_mask;
 
-/* The console is the last way to say why. Init then ends the guest. */
+/*
+ * Reports a fatal error on the console, the only path left to the host. Init then ends the guest.
+ */
 static _Noreturn void die(const char *what)
 {
 	fprintf(stderr, "agent: %s: %s\n", what, strerror(errno));
@@ -112,7 +114,7 @@ static void open_channel(void)
 		cfmakeraw(&raw);
 		tcsetattr(channel, TCSANOW, &raw);
 	}
-	/* No command writes to it by mistake. */
+	/* Remove the device node, so that no command can write to the channel by mistake. */
 	unlink(path);
 }
 
@@ -151,7 +153,10 @@ static ssize_t forward(int output, enum kind kind, uint32_t id, size_t most)
 	return count;
 }
 
-/* Sends what the command left in the pipe. A job in the background may write on, unheard. */
+/*
+ * Sends what the command left in the pipe. If a background job still has the pipe open, a child
+ * discards its further output.
+ */
 static void finish_output(int output, enum kind kind, uint32_t id)
 {
 	struct pollfd pipe = { output, POLLIN, 0 };
@@ -170,7 +175,7 @@ static void finish_output(int output, enum kind kind, uint32_t id)
 	close(output);
 }
 
-/* Whether `child` has ended. Reaps those that only swallowed output, too. */
+/* Returns whether `child` has ended. Also reaps the children that finish_output started. */
 static bool reap(pid_t child, int *status)
 {
 	struct signalfd_siginfo info;
@@ -236,7 +241,7 @@ int main(int argc, char **argv)
 			die("the host sent too long a command");
 		read_all(command, order.length);
 		command[order.length] = 0;
-		/* A KILL may come too late. */
+		/* Ignore a KILL that arrives after its command has ended. */
 		if (order.kind == RUN)
 			run(command, order.id);
 	}

@@ -42,7 +42,7 @@ static bool listens, prints_samples, uses_epoll;
 static struct tq_linux end;
 static struct tq *const queue = &end.queue;
 
-/* Ends the program at a queue's error. The driver then tells the other end. */
+/* Exits if `result` is a queue error. The driver then tells the other end that we have gone. */
 static long check(long result)
 {
 	if (result == TQ_SYSTEM)
@@ -76,7 +76,10 @@ static void sleep_in_epoll(void)
 	check(woken ? 0 : TQ_TIMED_OUT);
 }
 
-/* An empty message ends every exchange. It is released here, and any other by the caller. */
+/*
+ * Waits for a message and returns its length. An empty message marks the end of an exchange, and is
+ * released here. The caller releases any other.
+ */
 static size_t next_message(const void **bytes)
 {
 	size_t length = 0;
@@ -92,7 +95,7 @@ static size_t next_message(const void **bytes)
 	return length;
 }
 
-/* Returns when the other end has taken everything. */
+/* Sends the empty message that ends an exchange, and waits until the other end has taken it. */
 static void finish(void)
 {
 	check(tq_send(queue, "", 0, timeout));
@@ -100,8 +103,9 @@ static void finish(void)
 }
 
 /*
- * Closes, and waits until the other end has too. Else our successor could open in time to see that
- * end go, and take it for its own partner. An end that is no tq may stay, so the wait is short.
+ * Closes the queue, and waits until the other end has closed too. Otherwise the next tq on this
+ * side could open in time to see that end close, and conclude that its own peer had gone. An end
+ * that is not tq may stay open, so the wait is short.
  */
 static void part(void)
 {
@@ -113,10 +117,13 @@ static void part(void)
 		usleep(200);
 }
 
-/* Both go through a buffer: a share's file system cannot read or write device memory. */
+/*
+ * cat_out and cat_in copy through a buffer, because a shared folder's file system cannot read or
+ * write device memory.
+ */
 static void cat_out(void)
 {
-	/* Several fit in the ring, so that both ends work at once. */
+	/* Several chunks fit in the ring, so that both ends can work at once. */
 	size_t chunk = tq_largest_message(queue) / 4;
 	char *buffer = allocate(chunk, 1);
 

@@ -1,8 +1,11 @@
 //! One end's two rings and its doorbell. Nothing here waits.
 //!
-//! No wake-up is lost, because of two barriers. An end that is about to sleep stores a new wish and
-//! then looks at the ring; the other publishes to the ring and then looks at the wish. With a barrier
-//! in the middle of each, at least one of them sees what the other stored.
+//! An end asks for a doorbell by incrementing a counter in its control block, called a *wish*.
+//! There is one wish for messages and one for room. The peer rings once for each new value.
+//!
+//! Two barriers ensure that no wake-up is lost. An end that is about to sleep stores its wish and
+//! then reads the ring. The peer writes the ring and then reads the wish. Each has a barrier
+//! between its store and its load, so at least one of them sees the other's store.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -12,7 +15,7 @@ use crate::presence::{self, Presence};
 use crate::ring::{Consumer, Producer};
 use crate::{Error, LinkNews, Platform, Side};
 
-/// Asking about the link may take a system call, so an end that polls does it this seldom.
+/// How often a polling end checks the link. The check may take a system call, so it is rare.
 const LINK_CHECK_NS: u64 = 1_000_000;
 
 /// What an end waits for.
@@ -21,9 +24,9 @@ const LINK_CHECK_NS: u64 = 1_000_000;
 pub enum Want {
     /// A message.
     Message,
-    /// Room for the last message that found none.
+    /// Room for the last message that did not fit.
     Room,
-    /// One or the other.
+    /// A message or room, whichever comes first.
     Either,
 }
 
@@ -46,15 +49,15 @@ pub(crate) struct End<M: Memory, P: Platform> {
     peer: Half,
     life: u32,
     presence: Presence,
-    /// No call has reported this departure yet.
+    /// The peer has left, and no call has reported that yet.
     is_peer_gone: bool,
     next_link_check: u64,
-    /// The peer's last wishes that got their doorbell.
+    /// The values of the peer's wishes when we last rang for them.
     granted_message_wish: u32,
     granted_room_wish: u32,
     pub(crate) is_batching: bool,
     pub(crate) wanted_room: u32,
-    /// Messages since the last wait.
+    /// The messages sent and received since the last wait.
     pub(crate) sent: u64,
     pub(crate) received: u64,
 }
@@ -65,7 +68,8 @@ impl<M: Memory, P: Platform> End<M, P> {
         own.check(&memory)?;
         peer.check(&memory)?;
         own.stamp(&memory);
-        // Of two ends that open at once and disagree, at least one finds out.
+        // Check again after the barrier: if two ends open at once with different layouts, at least
+        // one of them sees the other's.
         memory.barrier();
         peer.check(&memory)?;
 
@@ -115,7 +119,8 @@ impl<M: Memory, P: Platform> End<M, P> {
         }
     }
 
-    /// Shows the peer the new messages and the new room, and rings if it sleeps for either.
+    /// Makes new messages and freed room visible to the peer, and rings if it has asked for a
+    /// doorbell.
     #[inline]
     pub(crate) fn publish(&mut self) {
         let has_sent = self.producer.publish(&self.memory);
@@ -135,14 +140,15 @@ impl<M: Memory, P: Platform> End<M, P> {
         }
     }
 
-    /// Whether the call that wants this would return without waiting, perhaps with an error.
+    /// Whether a call that waits for `want` would return at once, perhaps with an error.
     #[inline]
     pub(crate) fn is_ready(&mut self, want: Want) -> bool {
         let is_ready = self.is_peer_gone
             || want.message() && self.consumer.peek(&self.memory) != Ok(None)
             || want.room() && self.producer.make_room(&self.memory, self.wanted_room) != Ok(false);
         if !is_ready {
-            // The peer may be waiting for what a batch or a wrap has kept from it.
+            // The peer may be waiting for records or room that a batch or a wrap has left
+            // unpublished.
             self.publish();
         }
         is_ready
@@ -150,7 +156,8 @@ impl<M: Memory, P: Platform> End<M, P> {
 
     /// Asks for one doorbell, and says whether it is safe to sleep until that comes.
     pub(crate) fn arm(&mut self, want: Want) -> bool {
-        // Before the wish, since it would swallow the wish's doorbell.
+        // Clear old doorbells before storing the wish. Afterwards, this could swallow the one we
+        // ask for.
         let news = self.platform.collect();
         self.look_at_peer(news);
         if self.is_ready(want) {
@@ -166,7 +173,7 @@ impl<M: Memory, P: Platform> End<M, P> {
         !self.is_ready(want)
     }
 
-    /// For an end that does not sleep.
+    /// Checks whether the peer has left. A polling end needs this, since it never calls `arm`.
     #[inline]
     pub(crate) fn watch_peer(&mut self, now: u64) {
         let mut news = LinkNews::Quiet;
@@ -183,7 +190,8 @@ impl<M: Memory, P: Platform> End<M, P> {
         self.is_peer_gone |= self.presence.has_left(life, news);
     }
 
-    /// For an end that was ready, and then had neither a message nor room.
+    /// The error for an end that `is_ready` reported, but that then found neither a message nor
+    /// room.
     pub(crate) fn why_ready(&mut self) -> Error {
         self.publish();
         match core::mem::take(&mut self.is_peer_gone) {

@@ -1,8 +1,10 @@
+//! The errors of a queue.
+
 /// Why a call on a queue failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// No message came in time, or no room.
+    /// The timeout passed before there was a message, or room for one.
     #[error("the queue's timeout passed")]
     TimedOut,
     /// The other end closed or died, and the call would have waited for it. The queue stays
@@ -18,9 +20,9 @@ pub enum Error {
     /// The memory was set up for another size.
     #[error("the queue was set up with rings of {theirs} bytes, and this end's would have {ours}")]
     SizeDiffers {
-        /// In bytes.
+        /// The ring size that this end would use, in bytes.
         ours: u32,
-        /// In bytes.
+        /// The ring size that is recorded in the memory, in bytes.
         theirs: u32,
     },
     /// The memory cannot hold a queue.
@@ -29,9 +31,9 @@ pub enum Error {
     /// A message does not fit in the ring, in its slot or in the caller's buffer.
     #[error("a message of {length} bytes does not fit in {room}")]
     TooLarge {
-        /// In bytes.
+        /// The bytes that were needed.
         length: usize,
-        /// In bytes.
+        /// The bytes that were available.
         room: usize,
     },
 }

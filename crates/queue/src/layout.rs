@@ -18,7 +18,8 @@ const RING_SIZE_AT: u32 = 8;
 pub(crate) const LIFE_AT: u32 = 12;
 pub(crate) const MESSAGE_WISH_AT: u32 = 16;
 pub(crate) const ROOM_WISH_AT: u32 = 20;
-/// Apart from the words above, which the peer reads at each message.
+/// The tail has its own cache line, away from the words above, which the peer reads at each
+/// message.
 pub(crate) const TAIL_AT: u32 = 128;
 
 const LINE: u32 = 64;
@@ -30,7 +31,7 @@ pub(crate) const LEAST: u32 = 2 * (CONTROL + LINE);
 pub enum Side {
     /// Side 0 of a mailbox, which its first end takes unless it names the other; or the lower of two ivshmem IDs.
     Zero,
-    /// The other.
+    /// Side 1 of a mailbox, or the higher of two ivshmem IDs.
     One,
 }
 
@@ -58,7 +59,7 @@ impl Side {
     }
 }
 
-/// What one side writes, as offsets.
+/// The offsets of the control block and the ring that one side writes.
 #[derive(Clone, Copy)]
 pub(crate) struct Half {
     pub(crate) control: u32,
@@ -67,7 +68,7 @@ pub(crate) struct Half {
 }
 
 impl Half {
-    /// That of `side`, and the other.
+    /// Returns the half that `side` writes, and then its peer's.
     pub(crate) fn both(size: usize, side: Side) -> Result<[Self; 2], Error> {
         let size = u32::try_from(size).unwrap_or(u32::MAX);
         if size < LEAST {
@@ -82,7 +83,7 @@ impl Half {
         Ok([half(side as u32), half(1 - side as u32)])
     }
 
-    /// Passes if its side has never opened the queue, or did so with our layout.
+    /// Succeeds if this half's side has never opened the queue, or opened it with our layout.
     pub(crate) fn check(&self, memory: &impl Memory) -> Result<(), Error> {
         let field = |at| memory.load(self.control + at, Acquire);
         match (field(MAGIC_AT), field(VERSION_AT), field(RING_SIZE_AT)) {
@@ -100,7 +101,8 @@ impl Half {
         memory.store(self.control + MAGIC_AT, MAGIC, Release);
     }
 
-    /// Zeroes all that is read before it is written.
+    /// Zeroes the control block and the ring's first tag. Nothing else is read before it is
+    /// written.
     pub(crate) fn wipe(&self, memory: &impl Memory) {
         let control = (self.control..self.control + CONTROL).step_by(4);
         control.chain([self.ring]).for_each(|at| memory.store(at, 0, Release));

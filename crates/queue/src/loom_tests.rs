@@ -1,4 +1,5 @@
-//! Every order, and every stale read, in which one end can go to sleep while the other gives it work.
+//! Uses loom to try every interleaving and stale read while one end goes to sleep and the other
+//! gives it work.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use crate::layout::LEAST;
 use crate::memory::Memory;
 use crate::{Error, LinkNews, Pace, Platform, Policy, Side};
 
-/// What one end's memory leaves out.
+/// The ordering guarantee to remove from one end, to show that the protocol needs it.
 #[derive(Clone, Copy, PartialEq)]
 enum Without {
     Nothing,
@@ -47,7 +48,7 @@ impl Memory for Words {
 struct Bells {
     own: Arc<AtomicBool>,
     peer: Arc<AtomicBool>,
-    /// Sleeping waits for it to finish, so that a lost wake-up is a failure and no deadlock.
+    /// `sleep` joins this thread, so that a lost wake-up fails an assertion and does not deadlock.
     peer_thread: RefCell<Option<JoinHandle<()>>>,
 }
 
@@ -78,7 +79,7 @@ impl Platform for Bells {
 
 type ModelEnd = End<Words, Bells>;
 
-/// Runs `prepare`, and then `peer` beside `sleeper`.
+/// Runs `prepare`, and then `peer` and `sleeper` concurrently.
 fn model(
     without: [Without; 2],
     prepare: fn(&mut ModelEnd, &mut ModelEnd),
@@ -96,7 +97,8 @@ fn model(
         });
         prepare(&mut ours, &mut theirs);
         bells[0].store(false, Release);
-        // Closing would ring, which hides a lost wake-up, so the ends are never dropped by chance.
+        // Dropping an end rings the doorbell, which would hide a lost wake-up. So an end is dropped
+        // only where a test asks for it.
         let mut theirs = std::mem::ManuallyDrop::new(Some(theirs));
         let mut ours = std::mem::ManuallyDrop::new(ours);
         ours.platform.peer_thread.replace(Some(loom::thread::spawn(move || peer(&mut theirs))));
@@ -126,7 +128,7 @@ fn sleep_for_messages(without: [Without; 2]) {
     model(without, |_, _| {}, sleeper, peer);
 }
 
-/// The second message needs a wrap, and then the first one's room.
+/// The second message has to wrap, and then wait for the first one to be released.
 fn sleep_for_room(without: [Without; 2]) {
     let peer = |end: &mut Option<ModelEnd>| {
         assert_eq!(receive(end.as_mut().unwrap(), &mut Pace::new(Policy::Interrupts)), Ok(7));
@@ -147,7 +149,7 @@ fn no_room_is_slept_through() {
 #[test]
 fn no_message_is_lost_when_polling_turns_into_sleeping() {
     let sleeper = |end: &mut ModelEnd| {
-        // The clock ticks once a look: there is one spell of polling, and then sleep.
+        // The clock advances at each reading, so the end polls for one round and then sleeps.
         let poll_stop_idle = Duration::from_nanos(1);
         let pace = &mut Pace::new(Policy::Adaptive { poll_start_rate: 0, poll_stop_idle });
         pace.note(0, 8);

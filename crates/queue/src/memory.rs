@@ -1,17 +1,19 @@
+//! Access to a channel's shared memory.
+
 use core::ptr::NonNull;
 use core::sync::atomic::{self, AtomicU32, Ordering};
 
 use crate::layout::Half;
 use crate::{Error, Side};
 
-/// The shared words, so that a model checker can stand in for them.
+/// Atomic access to the shared memory. It is a trait so that a model checker can replace it.
 pub(crate) trait Memory {
     fn size(&self) -> usize;
     fn load(&self, offset: u32, order: Ordering) -> u32;
     fn store(&self, offset: u32, value: u32, order: Ordering);
-    /// Keeps earlier stores before later loads.
+    /// A full barrier: orders earlier stores before later loads.
     fn barrier(&self);
-    /// A hint, which may name any offset.
+    /// Prefetches a cache line for writing. It is only a hint, so `offset` may be out of range.
     fn prepare_to_write(&self, _offset: u32) {}
 }
 
@@ -44,7 +46,8 @@ impl Region {
         if channel >= 8 {
             return Err(Error::BadRegion);
         }
-        // SAFETY: the eighth lies within `self`, whose maker vouched for it.
+        // SAFETY: the eighth lies within `self`, for which the caller of `new` made the same
+        // promise.
         unsafe { Self::new(self.start.as_ptr().add(channel * size), size) }
     }
 
@@ -53,7 +56,8 @@ impl Region {
         Half::both(self.size, Side::Zero).iter().flatten().for_each(|half| half.wipe(self));
     }
 
-    /// Offsets are checked where they are read from the peer; this is a second line of defence.
+    /// A pointer to `length` bytes at `offset`. Offsets from the peer are checked where they are
+    /// read; the assertion is a second line of defence.
     #[inline]
     pub(crate) fn bytes(&self, offset: u32, length: usize) -> *mut u8 {
         assert!(length <= self.size && offset as usize <= self.size - length);

@@ -2,10 +2,10 @@
 
 use core::time::Duration;
 
-/// The events over which a rate is measured.
+/// The bounds on how many events the rate is measured over.
 const FEWEST_EVENTS: u64 = 8;
 const MOST_EVENTS: u64 = 8192;
-/// A spell of polling with fewer events was a mistake.
+/// A period of polling that sees fewer events than this was not worth starting.
 const WORTHWHILE: u64 = 16;
 
 pub(crate) fn nanoseconds(time: Duration) -> u64 {
@@ -24,7 +24,7 @@ pub enum Policy {
     Adaptive {
         /// Polling starts at this many events a second.
         poll_start_rate: u32,
-        /// It stops after this long without one.
+        /// Polling stops after this long without an event.
         poll_stop_idle: Duration,
     },
 }
@@ -35,22 +35,22 @@ impl Default for Policy {
     }
 }
 
-/// A [`Policy`] at work. Queues have their own; this is for other loops that want to do the same.
-/// Times are nanoseconds since any fixed moment.
+/// The state of a [`Policy`]: it decides from recent events whether to poll or to sleep. Each queue
+/// has its own, and other loops can use one too. Times are nanoseconds since any fixed moment.
 #[derive(Clone, Debug)]
 pub struct Pace {
     start_rate: Option<u64>,
     stop_idle: u64,
     is_polling: bool,
     last_event: u64,
-    /// Since `counted_from`.
+    /// The number of events since `counted_from`.
     events: u64,
     counted_from: u64,
     events_to_judge: u64,
 }
 
 impl Pace {
-    /// An adaptive one begins asleep.
+    /// An adaptive policy starts out sleeping, not polling.
     pub fn new(policy: Policy) -> Self {
         let (start_rate, stop_idle) = match policy {
             Policy::Adaptive { poll_start_rate, poll_stop_idle } => {
@@ -69,13 +69,14 @@ impl Pace {
         }
     }
 
-    /// There have been this many events since the last call.
+    /// Records that `events` events have happened since the last call.
     #[inline]
     pub fn note(&mut self, now: u64, events: u64) {
         if events == 0 {
             return;
         }
-        // Also catches a pause in which this thread did not run.
+        // Stop polling if the events were far apart on average, as when this thread was
+        // descheduled.
         self.stop_after(now, self.stop_idle.saturating_mul(events));
         (self.last_event, self.events) = (now, self.events.saturating_add(events));
         if let Some(start_rate) = self.start_rate
@@ -93,7 +94,7 @@ impl Pace {
         now.saturating_sub(self.last_event)
     }
 
-    /// Whether to look again at once, or to sleep.
+    /// Returns true if the caller should poll again, and false if it should sleep.
     #[inline]
     pub fn should_poll(&mut self, now: u64) -> bool {
         self.stop_after(now, self.stop_idle);
@@ -103,7 +104,8 @@ impl Pace {
     #[inline]
     fn stop_after(&mut self, now: u64, idle: u64) {
         if self.is_polling && self.since_last_event(now) >= idle {
-            // Where both ends share a CPU, polling only holds the other up: try it ever more rarely.
+            // If both ends share a CPU, polling only delays the peer. So after each period of
+            // polling that did not pay, measure for longer before trying again.
             self.events_to_judge = match self.events {
                 WORTHWHILE.. => FEWEST_EVENTS,
                 _ => (4 * self.events_to_judge).min(MOST_EVENTS),
@@ -149,7 +151,7 @@ mod tests {
         let (pace, now) = (&mut Pace::new(Policy::default()), &mut 0);
         let mut spells = 0;
         for _ in 0..100_000 {
-            // As on one CPU: the next event comes only when we give up.
+            // Model a shared CPU: the next event comes only after we stop polling.
             if feed(pace, now, 50_000, 1) == 1 {
                 spells += 1;
                 *now += 500_000;

@@ -1,4 +1,6 @@
-/// What has happened to the link since the last look.
+//! The interface between a queue and the system that it runs on.
+
+/// What has happened to the link since the last [`Platform::collect`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkNews {
@@ -18,7 +20,7 @@ pub trait Platform {
     /// Interrupts the other end, after all earlier stores.
     fn ring(&mut self);
 
-    /// Forgets the doorbells that have come, and tells of the link. It does not wait.
+    /// Clears the pending doorbells, and reports what has happened to the link. It does not wait.
     fn collect(&mut self) -> LinkNews;
 
     /// Waits until one of `channels` has had a doorbell or lost its peer since its last

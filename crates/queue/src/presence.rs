@@ -1,18 +1,19 @@
-//! Tells when the other end has gone, from its life word and from the link.
+//! Detects that the other end has gone, from its life word and from the link's state.
 //!
-//! The word is odd while its side has the queue open. It grows by one at an open or a close, and by
-//! two at an open that follows a death.
+//! The *life word* is a counter in each side's control block that is odd while the side has the
+//! queue open. It grows by one at an open or a close, and by two at an open that follows a death.
 
 use crate::LinkNews;
 
+/// The value of a life word after its side opens the queue: the next odd number.
 pub(crate) fn opened(life: u32) -> u32 {
     life.wrapping_add(1) | 1
 }
 
 pub(crate) struct Presence {
-    /// The peer's life word at the last look.
+    /// The peer's life word when we last read it.
     seen: u32,
-    /// That life's end was reported, although the word does not show it.
+    /// We have reported this peer's departure, even if its life word does not show one.
     is_mourned: bool,
 }
 
@@ -31,7 +32,8 @@ impl Presence {
         let was_absent = self.seen.is_multiple_of(2) || self.is_mourned;
         let is_successor = was_absent && life == opened(self.seen);
         (self.seen, self.is_mourned) = (life, is_unchanged || news == LinkNews::Lost);
-        // If a successor is here already, the link's loss is old news.
+        // If the word shows only that a successor has opened, the departure was reported before. A
+        // lost link means that the successor has gone too.
         !is_successor || news == LinkNews::Lost
     }
 }
@@ -41,7 +43,7 @@ mod tests {
     use super::*;
     use crate::LinkNews::{Lost, Quiet, Replaced};
 
-    /// The life word at our open, and then what each look sees and must report.
+    /// Each case is the life word at our open, and then what each check sees and must report.
     #[test]
     fn each_departure_is_reported_once_and_no_arrival_is() {
         type Look = (u32, LinkNews, bool);

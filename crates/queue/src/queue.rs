@@ -1,4 +1,4 @@
-//! What users call.
+//! The public interface: a queue, the slots and messages in it, and a poller for many queues.
 
 use core::fmt;
 use core::time::Duration;
@@ -10,7 +10,8 @@ use crate::{Error, Pace, Platform, Policy, Region, Side, Want, ring};
 
 /// One end of a channel. Dropping it closes this end; what it has sent stays for the other.
 ///
-/// Each call that can wait takes a timeout. `Duration::ZERO` only looks, and `Duration::MAX` is none.
+/// Each call that can wait takes a timeout. `Duration::ZERO` never waits, and `Duration::MAX` waits
+/// for ever.
 pub struct Queue<P: Platform> {
     end: End<Region, P>,
     pace: Pace,
@@ -23,17 +24,17 @@ impl<P: Platform> Queue<P> {
         Ok(Self { end: End::open(region, side, platform)?, pace: Pace::new(Policy::default()) })
     }
 
-    /// How this end waits from now on.
+    /// Sets how this end waits from now on.
     pub fn set_policy(&mut self, policy: Policy) {
         self.pace = Pace::new(policy);
     }
 
-    /// In bytes.
+    /// The length of the largest message that fits in the ring, in bytes.
     pub fn largest_message(&self) -> usize {
         self.end.producer.largest_message() as usize
     }
 
-    /// What the queue was opened with.
+    /// The platform that the queue was opened with.
     pub fn platform(&self) -> &P {
         &self.end.platform
     }
@@ -82,8 +83,9 @@ impl<P: Platform> Queue<P> {
         Ok(filled)
     }
 
-    /// Runs `work`, and shows the other end all that it sent and released in one step, with at
-    /// most one doorbell. A call that finds nothing to do shows what has gathered so far.
+    /// Runs `work`, and publishes all that it sent and released in one step, with at most one
+    /// doorbell. A call inside it that finds no message or no room publishes early, so that the
+    /// other end can go on.
     #[inline]
     pub fn batch<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let was_batching = core::mem::replace(&mut self.end.is_batching, true);
@@ -132,7 +134,8 @@ pub struct Slot<'q, P: Platform> {
 }
 
 impl<P: Platform> Slot<'_, P> {
-    /// The reserved bytes, aligned to 8. They are no slice, since a hostile peer can write to them.
+    /// A pointer to the reserved bytes, aligned to 8. It is not a slice, because a hostile peer can
+    /// write to them.
     #[inline]
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
         self.end.memory.bytes(self.end.producer.payload(), self.length as usize)
@@ -163,12 +166,12 @@ pub struct Message<'q, P: Platform> {
 }
 
 impl<P: Platform> Message<'_, P> {
-    /// In bytes.
+    /// The message's length in bytes.
     pub fn len(&self) -> usize {
         self.length as usize
     }
 
-    /// A message may have no bytes.
+    /// Whether the message has no bytes, which is allowed.
     pub fn is_empty(&self) -> bool {
         self.length == 0
     }
@@ -188,7 +191,7 @@ impl<P: Platform> Message<'_, P> {
         Ok(())
     }
 
-    /// Gives its room back to the sender.
+    /// Removes the message, and gives its room back to the sender.
     #[inline]
     pub fn release(self) {
         self.end.release(self.length);
@@ -203,7 +206,7 @@ pub struct Poller {
 }
 
 impl Poller {
-    /// The queues' own policies do not matter to it.
+    /// Creates a poller that waits by `policy`. It ignores the queues' own policies.
     pub fn new(policy: Policy) -> Self {
         Self { pace: Pace::new(policy), turn: 0 }
     }
@@ -220,7 +223,8 @@ impl Poller {
                 wait(queues, self.turn, Want::Message, &mut self.pace, nanoseconds(timeout))
             })
             .ok_or(Error::TimedOut)?;
-        // Once a round, so that a busy queue does not hide another's death either.
+        // Check the peers once a round, so that a busy queue cannot hide the death of another's
+        // peer.
         if index < self.turn {
             let now = P::now();
             queues.iter_mut().for_each(|queue| queue.end.watch_peer(now));

@@ -1,7 +1,9 @@
-//! The two ends of one ring. Neither waits or rings.
+//! The producer and the consumer of one ring. Neither waits, nor rings a doorbell.
 //!
-//! The consumer polls the next record's tag, not an index, so a short message and the news of it
-//! travel in one cache line. Each end keeps its own offset, and checks what it reads of the other.
+//! A ring holds *records*. Each starts with a 32-bit *tag*, which says that nothing is there yet,
+//! that the ring wraps, or that a message of some length follows. The consumer polls the next tag,
+//! not an index, so a short message and its tag travel in one cache line. Each end keeps its own
+//! offset, and checks what it reads from the other.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -9,18 +11,18 @@ use crate::Error;
 use crate::layout::{Half, TAIL_AT};
 use crate::memory::Memory;
 
-/// A record's tag and four unused bytes; also the records' alignment.
+/// The size of a record's header, a tag and four unused bytes. Records are aligned to it too.
 const HEADER: u32 = 8;
 
-/// Far enough to hide a cache miss.
+/// How many bytes ahead the producer prefetches: far enough to hide a cache miss.
 const AHEAD: u32 = 256;
 
 const NOTHING: u32 = 0;
 const WRAP: u32 = 1;
-/// With the length in the bits below.
+/// The tag bit that marks a message. The lower bits hold its length.
 const MESSAGE: u32 = 1 << 31;
 
-/// As a length: the room that only an empty ring has.
+/// A special length that fits only when the ring is empty.
 pub(crate) const ALL: u32 = u32::MAX;
 
 enum Record {
@@ -58,14 +60,15 @@ pub(crate) struct Producer {
     peer: Half,
     /// Where the next record goes. The tag there is always `NOTHING`.
     head: u32,
-    /// The consumer's, when we last ran out of room.
+    /// The consumer's tail, as we read it when we last ran out of room.
     tail: u32,
-    /// The offset and tag of the first record that is not published. It hides those after it.
+    /// The offset and tag of the first unpublished record. Until that tag is stored, the consumer
+    /// sees none of the later records either.
     withheld: Option<(u32, u32)>,
 }
 
 impl Producer {
-    /// Goes on after the records that an earlier producer left.
+    /// Finds the head by walking the records that an earlier producer left.
     pub(crate) fn resume(memory: &impl Memory, own: Half, peer: Half) -> Result<Self, Error> {
         let tail = read_tail(memory, &peer)?;
         let (mut head, mut has_wrapped) = (tail, false);
@@ -90,7 +93,8 @@ impl Producer {
         self.own.ring + self.head + HEADER
     }
 
-    /// Whether `length` bytes fit there. It may wrap to make them fit; publish that.
+    /// Whether a message of `length` bytes fits. This may append a wrap, which the caller must
+    /// publish.
     #[inline]
     pub(crate) fn make_room(&mut self, memory: &impl Memory, length: u32) -> Result<bool, Error> {
         if self.fits(memory, length) {
@@ -126,7 +130,7 @@ impl Producer {
         self.head + record_size(length) < self.tail
     }
 
-    /// There must be room.
+    /// Appends a message. `make_room` must have succeeded for at least `length`.
     #[inline]
     pub(crate) fn commit(&mut self, memory: &impl Memory, length: u32) {
         self.append(memory, MESSAGE | length, self.head + record_size(length));
@@ -134,20 +138,21 @@ impl Producer {
 
     #[inline]
     fn append(&mut self, memory: &impl Memory, tag: u32, next: u32) {
-        // Bytes of an earlier round would pass for a tag.
+        // Clear the next tag, or stale bytes from the previous lap would be read as one.
         memory.store(self.own.ring + next, NOTHING, Relaxed);
         match self.withheld {
             Some(_) => memory.store(self.own.ring + self.head, tag, Relaxed),
             None => self.withheld = Some((self.head, tag)),
         }
         self.head = next;
-        // Or the barrier after each message would wait for its line to leave the peer's cache.
+        // Prefetch, or the barrier after each message would wait for the line to leave the peer's
+        // cache.
         if self.tail.wrapping_sub(next) > 2 * AHEAD {
             memory.prepare_to_write(self.own.ring + next + AHEAD);
         }
     }
 
-    /// Shows the consumer what is new, and says whether anything was.
+    /// Makes the appended records visible to the consumer. Returns whether there were any.
     #[inline]
     pub(crate) fn publish(&mut self, memory: &impl Memory) -> bool {
         let Some((offset, tag)) = self.withheld.take() else { return false };
@@ -170,7 +175,8 @@ impl Consumer {
         Ok(Self { own, peer, tail: read_tail(memory, &own)?, has_moved: false })
     }
 
-    /// The next message's length. It may pass a wrap; publish that.
+    /// The next message's length. This may skip a wrap, which frees room that the caller must
+    /// publish.
     #[inline]
     pub(crate) fn peek(&mut self, memory: &impl Memory) -> Result<Option<u32>, Error> {
         loop {
@@ -182,19 +188,20 @@ impl Consumer {
         }
     }
 
-    /// Where that message's bytes are.
+    /// The offset of the next message's bytes.
     #[inline]
     pub(crate) fn payload(&self) -> u32 {
         self.peer.ring + self.tail + HEADER
     }
 
-    /// `length` is what `peek` gave, whatever the tag says by now.
+    /// Moves past the next message. `length` comes from `peek`, because the peer may have changed
+    /// the tag since.
     #[inline]
     pub(crate) fn release(&mut self, length: u32) {
         (self.tail, self.has_moved) = (self.tail + record_size(length), true);
     }
 
-    /// Gives the producer the room that is new, and says whether any was.
+    /// Stores the tail, so that the producer sees the freed room. Returns whether it had moved.
     #[inline]
     pub(crate) fn publish(&mut self, memory: &impl Memory) -> bool {
         if self.has_moved {

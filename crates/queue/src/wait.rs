@@ -4,13 +4,14 @@ use crate::end::End;
 use crate::memory::Memory;
 use crate::{Error, Pace, Platform, Want};
 
-/// Looks at the rings between two looks at the clock.
+/// How many times to poll the rings between two readings of the clock.
 const SPINS: u32 = 32;
-/// Messages that come closer together than this are a stream.
+/// Messages that are closer together than this, on average, count as a stream.
 const STREAM_GAP_NS: u64 = 512;
+/// How long to leave the ring alone during a one-way stream, so that work accumulates.
 const GATHER_NS: u64 = 4000;
 
-/// Something with an end in it.
+/// Gives access to an [`End`], so that one loop can wait on queues and on bare ends.
 pub(crate) trait HasEnd {
     type Memory: Memory;
     type Platform: Platform;
@@ -28,7 +29,7 @@ impl<M: Memory, P: Platform> HasEnd for End<M, P> {
     }
 }
 
-/// The first of `ends` that is ready, counting from `turn` and around.
+/// The index of the first ready end, searching from `turn` and wrapping around.
 #[inline]
 pub(crate) fn find_ready(ends: &mut [impl HasEnd], turn: usize, want: Want) -> Option<usize> {
     let turn = turn.min(ends.len());
@@ -57,7 +58,8 @@ pub(crate) fn wait<E: HasEnd>(
     };
     let is_quick = pace.since_last_event(now) / STREAM_GAP_NS < events;
     pace.note(now, events);
-    // A look takes the cache line from the other end, so in a quick one-way stream, let work gather.
+    // Each poll takes the cache line away from the peer and slows it. So in a fast one-way stream,
+    // pause and let work accumulate.
     if is_one_way && is_quick && pace.should_poll(now) {
         let until = deadline.min(now.saturating_add(GATHER_NS));
         while now < until {
@@ -102,13 +104,13 @@ impl<M: Memory, P: Platform> End<M, P> {
         })
     }
 
-    /// Returns its length.
+    /// Waits for a message, and returns its length.
     #[inline]
     pub(crate) fn await_message(&mut self, pace: &mut Pace, timeout: u64) -> Result<u32, Error> {
         self.wait_for(Want::Message, pace, timeout, |end| end.consumer.peek(&end.memory))
     }
 
-    /// Waits until `attempt` gives something.
+    /// Waits until `attempt` returns `Some`.
     #[inline]
     fn wait_for<T>(
         &mut self,
@@ -121,7 +123,8 @@ impl<M: Memory, P: Platform> End<M, P> {
             return Ok(found);
         }
         wait(core::slice::from_mut(self), 0, want, pace, timeout).ok_or(Error::TimedOut)?;
-        // What the peer did before it left comes first.
+        // Try again before reporting a departure, so that what the peer did before it left is not
+        // lost.
         attempt(self)?.ok_or_else(|| self.why_ready())
     }
 }

@@ -1,4 +1,4 @@
-//! The test itself as one end of a mailbox link.
+//! A mailbox link's end in the host process, which lets a test stand in for a guest.
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::stop::deadline_after;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Activity {
-    /// The other end signalled this.
+    /// The other end signalled this event.
     Event(Event),
     /// The other end came or went, perhaps more than once. [`HostPeer::is_attached`] says how it is now.
     LinkChanged,
@@ -28,13 +28,14 @@ pub enum Activity {
 struct Watch {
     /// Whether the other end is there, or why this end cannot follow it any more.
     attached: Mutex<Result<bool, Error>>,
+    /// Notified when `attached` changes.
     changed: Condvar,
-    /// The same, for [`HostPeer::next`].
+    /// Raised when the link changes, to wake [`HostPeer::next`].
     has_changed: EventFlag,
     queues: OpenQueues,
 }
 
-/// The test itself as one end of a link: a scripted coprocessor.
+/// One end of a link that a test drives from the host, like a scripted coprocessor.
 ///
 /// It does only what it is told, so it can also misbehave: answer twice, never, or out of turn.
 /// Dropping it leaves the link as a death would; [`join`](Self::join) again to come back.
@@ -74,7 +75,8 @@ impl HostPeer {
             let (attached, is_news) = match change {
                 LinkChange::Peer(peer) => (Ok(peer.attached), peer.attachments > 0),
                 LinkChange::Failed(error) => (Err(Error::from_cause(ErrorKind::Link, error)), true),
-                // Its signals wait only in the eventfds, which the end has emptied.
+                // There is nothing to drop: signals wait only in the eventfds, which the end has
+                // emptied.
                 LinkChange::PeerRestarting => return,
             };
             *observer.attached.lock() = attached;
@@ -113,7 +115,8 @@ impl HostPeer {
         self.wait_until_attached_is(false, "the peer to leave", timeout)
     }
 
-    /// Signals `event`, as a doorbell does. With nobody at the other end, it is held for the next.
+    /// Signals `event`, as a doorbell does. If no peer is attached, the signal waits for the next
+    /// one.
     pub fn signal(&self, event: Event) -> Result<(), Error> {
         self.end.peer().signal(event.checked()?).raise();
         Ok(())
@@ -126,7 +129,7 @@ impl HostPeer {
         self.signal(Event::Data(channel))
     }
 
-    /// Waits for `event` and consumes it. Signals that came since the last wait count, as one.
+    /// Waits for `event` and consumes it. Signals that arrived since the last wait count as one.
     pub fn wait(&self, event: Event, timeout: Duration) -> Result<(), Error> {
         let (signal, deadline) = (self.end.incoming(event.checked()?), deadline_after(timeout));
         while !signal.take() {
@@ -230,7 +233,7 @@ impl HostPeer {
         self.check(Some(Instant::now()), &awaited, timeout)
     }
 
-    /// Fails if there is no point in waiting on.
+    /// Fails if the link has failed or the deadline has passed.
     fn check(
         &self,
         deadline: Option<Instant>,

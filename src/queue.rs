@@ -1,4 +1,4 @@
-//! Messages of any length through a link's shared memory, with the test itself as one end.
+//! Message queues in a link's shared memory, with one end in the host process.
 //!
 //! ```
 //! use std::time::Duration;
@@ -41,12 +41,13 @@ impl OpenQueues {
 
 /// The other end of a channel, as it is at one moment.
 pub(crate) struct Remote {
-    /// Each peer has its own, so a queue can tell from it that its peer was replaced.
+    /// The eventfd that rings the peer. Each peer has its own, so a new one means that the peer was
+    /// replaced.
     pub(crate) doorbell: Option<Arc<EventFlag>>,
     pub(crate) is_attached: bool,
 }
 
-/// What a mailbox's peer and an ivshmem peer each give a queue.
+/// What a queue needs from its link. `HostPeer` and `IvshmemPeer` each provide it.
 pub(crate) struct Wiring<'a> {
     pub(crate) memory: &'a SharedMemory,
     pub(crate) side: Side,
@@ -128,13 +129,13 @@ pub struct Doorbells<'a> {
     wiring: Wiring<'a>,
     channel: usize,
     link_changed: Arc<EventFlag>,
-    /// The peer's doorbell at the last look.
+    /// The peer's doorbell when the link was last checked.
     known: Option<Arc<EventFlag>>,
     rung: u64,
 }
 
 impl Doorbells<'_> {
-    /// How many this end has rung. The open rings one.
+    /// How many doorbells this end has rung, including the one that opening the queue rings.
     pub fn rung(&self) -> u64 {
         self.rung
     }

@@ -6,7 +6,7 @@ use nix::sys::signal::{SigSet, Signal};
 
 use crate::terminal;
 
-/// Those that people and supervisors send to end a process.
+/// The signals that people and supervisors send to end a process.
 const ENDING: [Signal; 8] = [
     Signal::SIGHUP,
     Signal::SIGINT,
@@ -21,12 +21,12 @@ const ENDING: [Signal; 8] = [
 /// Calls `on_end` for each signal that would end the process. Call before any thread exists.
 pub fn watch(on_end: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
     let mut watched = SigSet::from_iter(ENDING) | Signal::SIGTSTP | Signal::SIGCONT;
-    // nohup works by ignoring the signal.
+    // Under nohup, SIGHUP is ignored, and it must stay so.
     if is_ignored(Signal::SIGHUP) {
         watched.remove(Signal::SIGHUP);
     }
-    // With these blocked, a background job's terminal and a file past `ulimit -f` give an error,
-    // where they would stop or kill the process.
+    // With the last three blocked, reading the terminal from a background job or writing past
+    // `ulimit -f` returns an error, and does not stop or kill the process.
     (watched | Signal::SIGTTIN | Signal::SIGTTOU | Signal::SIGXFSZ).thread_block()?;
     crate::stdio::spawn("signals", move || {
         while let Ok(signal) = watched.wait() {

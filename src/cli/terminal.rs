@@ -25,7 +25,7 @@ fn state() -> MutexGuard<'static, State> {
 pub struct RawMode(());
 
 impl RawMode {
-    /// `None` if standard input is no terminal.
+    /// Enters raw mode. Returns `None` if standard input is not a terminal.
     pub fn enter() -> Option<Self> {
         io::stdin().is_terminal().then(|| {
             state().wants_raw = true;
@@ -58,7 +58,7 @@ pub fn resume() {
     };
     let mut raw = saved.clone();
     termios::cfmakeraw(&mut raw);
-    // A small guest ends its lines with a bare newline.
+    // Keep output processing, because small guests end their lines with a bare newline.
     raw.output_flags = saved.output_flags;
     if termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &raw).is_ok() {
         state.saved = Some(saved);
@@ -72,7 +72,7 @@ pub fn restore() {
     }
 }
 
-/// Finds Ctrl-A x in what is typed. Ctrl-A twice gives the guest one.
+/// Detects Ctrl-A x in the typed input. Ctrl-A twice sends one Ctrl-A to the guest.
 #[derive(Default)]
 pub struct EscapeKey {
     pressed: bool,

@@ -13,14 +13,15 @@ use tandem_spec::Error;
 pub struct Host {
     /// The kind of KVM.
     pub virtualization: Virtualization,
-    /// All that Tandem looks for, present or not.
+    /// Each KVM capability that Tandem checks for, and whether this host has it.
     pub capabilities: Vec<Capability>,
-    /// What bears on latency and on memory.
+    /// The host's settings that affect latency and memory use.
     pub settings: Vec<Setting>,
 }
 
 impl Host {
-    /// Tries KVM out. Fails, saying what to do, where there is none that works.
+    /// Checks that KVM works, and reads the host's settings. Without a working KVM, the error says
+    /// what to do.
     pub fn probe() -> Result<Self, Error> {
         let (virtualization, capabilities) = (machine::virtualization()?, machine::capabilities()?);
         let settings = settings::all(&machine::HostFacts::probe()?);

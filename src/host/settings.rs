@@ -1,4 +1,4 @@
-//! The host's settings that bear on latency and on memory. Nothing here changes one.
+//! Reads the host's settings that affect latency and memory use. Nothing here changes one.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,9 +9,9 @@ use tandem_machine::HostFacts;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Setting {
-    /// What it is called.
+    /// The setting's name.
     pub name: &'static str,
-    /// How it is here.
+    /// Its value on this host.
     pub value: String,
     /// What would make guests quicker, if anything would.
     pub advice: Option<&'static str>,
@@ -101,7 +101,7 @@ fn governor() -> Setting {
     setting("governor", value, is_best, "the governor \"performance\" gives steadier times")
 }
 
-/// `swaps` is /proc/swaps.
+/// `swaps` is the content of /proc/swaps.
 fn async_page_faults(is_offered: bool, swaps: &str) -> Setting {
     let devices = Vec::from_iter(swaps.lines().skip(1));
     let (value, advice) = match (is_offered, devices.iter().all(|it| it.starts_with("/dev/zram"))) {

@@ -1,4 +1,4 @@
-//! The test itself as an ivshmem peer.
+//! An ivshmem peer in the host process, which lets a test stand in for a guest.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -16,8 +16,8 @@ use super::Ivshmem;
 use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
 use crate::stop::deadline_after;
 
-/// The protocol does not say how many vectors a server gives, so a peer counts as there
-/// from its first. The others may take this long.
+/// How long to wait for a peer's remaining vectors. The protocol does not say how many there are,
+/// so a peer counts as present from its first.
 const LAST_VECTORS: Duration = Duration::from_secs(2);
 
 /// Something that [`IvshmemPeer::next`] has seen.
@@ -26,9 +26,9 @@ const LAST_VECTORS: Duration = Duration::from_secs(2);
 pub enum IvshmemActivity {
     /// This vector was rung. The protocol does not say by whom.
     Vector(u16),
-    /// The peer with this ID is there.
+    /// The peer with this ID has joined.
     Joined(u16),
-    /// It is there no longer.
+    /// The peer with this ID has left.
     Left(u16),
 }
 
@@ -36,15 +36,15 @@ pub enum IvshmemActivity {
 struct Seen {
     own_vectors: Vec<Arc<EventFlag>>,
     failure: Option<Error>,
-    /// The peers that `next` has told of, each with its first vector. A peer that has restarted or
-    /// been replaced has the same ID, and another `Arc`.
+    /// The peers that `next` has reported, each with its first vector. A peer that has restarted or
+    /// been replaced has the same ID but a different `Arc`.
     told: BTreeMap<u16, Arc<EventFlag>>,
     /// Where `next` looks first, so that a busy vector starves no other.
     turn: usize,
 }
 
-/// The test itself as an ivshmem peer, as [`HostPeer`](crate::HostPeer) is on a mailbox link.
-/// Dropping it leaves.
+/// An ivshmem peer that a test drives from the host, as [`HostPeer`](crate::HostPeer) is on a
+/// mailbox link. Dropping it disconnects from the server.
 pub struct IvshmemPeer {
     client: Connection,
     seen: Arc<Mutex<Seen>>,
@@ -82,7 +82,7 @@ impl IvshmemPeer {
         self.client.id()
     }
 
-    /// The IDs of the others.
+    /// The IDs of the other peers.
     pub fn peers(&self) -> Vec<u16> {
         self.client.others()
     }
@@ -165,7 +165,7 @@ impl IvshmemPeer {
         queue::wipe(self.client.memory(), &self.queues, channel)
     }
 
-    /// Waits for a vector that may be on its way.
+    /// The eventfd of a peer's vector. If the server may still be sending it, this waits briefly.
     fn doorbell(&self, peer: u16, vector: usize) -> Option<Arc<EventFlag>> {
         let started = Instant::now();
         loop {
@@ -185,7 +185,8 @@ fn unreachable_memory(error: std::io::Error) -> Error {
 }
 
 impl Seen {
-    /// Arrivals come before rings and departures after, so that a peer's rings lie between the two.
+    /// Reports arrivals before rings, and departures after them, so that a peer's rings come
+    /// between its `Joined` and its `Left`.
     fn next_activity(
         &mut self,
         present: &BTreeMap<u16, Arc<EventFlag>>,

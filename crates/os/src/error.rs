@@ -8,7 +8,7 @@ use std::io;
 pub struct OsError {
     /// What was tried, as a verb phrase.
     pub action: &'static str,
-    /// What the host said.
+    /// The error from the system call.
     pub source: io::Error,
 }
 

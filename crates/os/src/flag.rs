@@ -36,10 +36,11 @@ impl EventFlag {
         Some(Self(unsafe { EventFd::from_raw_fd(fd.into_raw_fd()) }))
     }
 
-    /// Raises the flag. A hostile peer can make this block until the thread gets a POSIX
-    /// signal, so hold no lock.
+    /// Raises the flag. A hostile peer can make this block until the thread gets a POSIX signal, so
+    /// do not call it while holding a lock.
     pub fn raise(&self) {
-        // The write fails or waits only on a full counter, which is a raised flag.
+        // The write fails or blocks only if the counter is full, and then the flag is already
+        // raised.
         let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
 
@@ -79,7 +80,7 @@ impl EventFlag {
 
     /// Whether this kernel can read an eventfd without waiting, whatever its blocking mode.
     pub fn host_is_supported() -> bool {
-        // A lack of descriptors is no lack of support, and the next eventfd will name it.
+        // If no eventfd can be created, assume support. The next attempt reports the real error.
         Self::new().ok().is_none_or(|flag| {
             flag.raise();
             flag.take()

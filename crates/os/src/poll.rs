@@ -1,4 +1,4 @@
-//! Waits on descriptors that have a deadline, and that a POSIX signal does not cut short.
+//! `poll` with a deadline, retried when a POSIX signal interrupts it.
 
 use std::io;
 use std::os::fd::BorrowedFd;

@@ -10,7 +10,7 @@ use tandem_sandbox::Role;
 
 use crate::{Context, EventFlag, OsError};
 
-/// How long a drop waits for a thread that something outside this process may keep blocked.
+/// How long a drop waits for the thread. Another process may be able to keep it blocked for ever.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A thread that works until this is dropped. The drop joins it, or leaves it behind if it is stuck.

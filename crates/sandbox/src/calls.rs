@@ -1,10 +1,11 @@
-//! The allow-lists. A thread also keeps the filter of the one that started it.
+//! The system calls that each role may make. A thread also inherits the filter of the thread that
+//! started it.
 
 use syscalls::Sysno::{self, *};
 
 use crate::{Access, Grant};
 
-/// What a thread is for.
+/// A thread's job, which decides the system calls and the files that it may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// Sets boots up and serves the standard streams. It may do all that any other role may, and more.
@@ -24,9 +25,9 @@ pub enum Role {
 /// The parts of Tandem whose calls are allowed only if they are in use.
 #[derive(Clone, Copy)]
 pub(crate) struct Uses {
-    /// Those that exist already, or that come in pairs.
+    /// UNIX sockets of any kind, including socket pairs.
     connections: bool,
-    /// Those at a path.
+    /// UNIX sockets that have a path.
     sockets: bool,
     shares: bool,
     tracing: bool,
@@ -44,7 +45,7 @@ impl Uses {
     }
 }
 
-/// Those with an argument that matters are narrowed in filter.rs.
+/// The calls that every role may make. filter.rs restricts the arguments of some.
 #[rustfmt::skip]
 const ANY_THREAD: &[Sysno] = &[
     brk, madvise, mmap, mprotect, mremap, munmap,
@@ -54,11 +55,12 @@ const ANY_THREAD: &[Sysno] = &[
     close, fcntl, poll, ppoll, pread64, preadv2, pwrite64, read, write, writev, lseek, flock,
     fstat, fstatfs, lstat, newfstatat, stat, statx,
 ];
-/// A doorbell to a new ivshmem peer reads the server's socket, on whichever thread rings it.
+/// These include `recvmsg`, because a doorbell to a new ivshmem peer reads the server's socket on
+/// whichever thread rings it.
 const DEVICES: &[Sysno] = &[ioctl, eventfd2, recvmsg, readlink, readlinkat, sched_setaffinity];
 const VCPU: &[Sysno] = &[timer_create, timer_delete, timer_settime];
 const EVENTS: &[Sysno] = &[ioctl, epoll_ctl, epoll_pwait, epoll_wait, sched_setaffinity];
-/// Only where page faults are timed.
+/// Allowed only when page faults are timed.
 const TRACING: &[Sysno] = &[perf_event_open];
 #[rustfmt::skip]
 const THREADS: &[Sysno] = &[
@@ -115,8 +117,9 @@ pub(crate) fn system_calls(role: Role, uses: Uses) -> Vec<Sysno> {
     [ANY_THREAD, &groups.concat()].concat()
 }
 
-/// These fail as unknown and are no violation, since the C library tries them and can do without:
-/// it falls back to `clone`, whose flags a filter can see, and its allocator looks into /proc.
+/// The calls that fail with ENOSYS and do not count as violations. The C library tries them and can
+/// do without: `clone3` falls back to `clone`, whose flags a filter can inspect, and the allocator
+/// uses `openat` only to look into /proc.
 pub(crate) fn refused_quietly(role: Role) -> &'static [Sysno] {
     match role {
         Role::Events | Role::Vcpu | Role::Plain => &[clone3, openat],

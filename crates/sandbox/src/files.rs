@@ -19,15 +19,16 @@ pub enum Access {
     Read,
     /// A file that the set-up opens to read and write. It is made if it is missing.
     Write,
-    /// The same, made for its owner only.
+    /// Like `Write`, but a new file is accessible only to its owner.
     WritePrivately,
-    /// A device.
+    /// A device node, which is opened to read and write and takes ioctls.
     Control,
-    /// A UNIX socket. Landlock can grant that only for its whole folder, with the lock file beside it.
+    /// A UNIX socket to listen on, with its lock file. Landlock can grant that only for the whole
+    /// folder.
     Socket,
-    /// A UNIX socket that another serves. It takes system calls, but no right to a file.
+    /// A UNIX socket that another process serves. It needs system calls, but no Landlock rule.
     Connect,
-    /// Sockets that are made in pairs and have no path, so the grant names none.
+    /// Socket pairs. They have no path, so the grant's path is ignored.
     SocketPair,
     /// A folder that a guest reads.
     ReadShare,
@@ -73,7 +74,8 @@ impl Access {
     }
 }
 
-/// They stay open, because a rule on a file of /proc lasts only while its name is cached.
+/// The granted paths, opened. They stay open, because a Landlock rule on a file in /proc lasts only
+/// while the kernel caches its dentry.
 pub(crate) struct Opened(Vec<(File, Access)>);
 
 impl Opened {
@@ -95,7 +97,8 @@ impl Opened {
                 Err(error) if matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOMEM)) => {
                     Some(Err(error))
                 }
-                // Whoever needs the path will meet the same error, and can say more about it.
+                // Skip the path. The code that needs it will get the same error, and can explain it
+                // better.
                 Err(_) => None,
             }
         };
@@ -104,7 +107,7 @@ impl Opened {
     }
 
     pub(crate) fn restrict(&self, role: Role) -> io::Result<()> {
-        // The filter lets these open nothing.
+        // The seccomp filter already stops these roles from opening any file.
         if matches!(role, Role::Events | Role::Vcpu | Role::Plain) {
             return Ok(());
         }
@@ -126,7 +129,7 @@ fn is_on_a_mount(file: &File) -> bool {
         .is_none_or(|name| name.is_absolute() && !name.to_string_lossy().starts_with("/memfd:"))
 }
 
-/// Without it, only the filters hold.
+/// Whether the kernel supports Landlock. Without it, only the seccomp filters are in force.
 pub fn kernel_has_landlock() -> bool {
     use landlock::{CompatLevel::HardRequirement, Compatible};
     Ruleset::default().set_compatibility(HardRequirement).handle_access(ReadFile).is_ok()

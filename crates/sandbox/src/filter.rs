@@ -1,4 +1,4 @@
-//! From a role's lists to its seccomp filter.
+//! Compiles a role's allow-lists into a seccomp filter.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -13,7 +13,7 @@ use syscalls::Sysno;
 use crate::calls::{self, Role, Uses};
 use crate::ioctls;
 
-// Classic BPF, and the fields of `seccomp_data`.
+// Classic BPF opcodes, offsets into `seccomp_data`, and AUDIT_ARCH_X86_64.
 const LOAD: u16 = 0x20;
 const JUMP_IF_EQUAL: u16 = 0x15;
 const JUMP: u16 = 0x05;
@@ -22,7 +22,7 @@ const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
 const X86_64: u32 = 0xc000_003e;
 
-/// Not F_SETOWN, which would send signals to another process.
+/// The allowed `fcntl` commands. F_SETOWN is left out, because it could signal another process.
 #[rustfmt::skip]
 const FCNTLS: [i32; 9] = [
     libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_SETFD, libc::F_GETFL, libc::F_SETFL,
@@ -50,7 +50,8 @@ fn compile(role: Role, uses: Uses) -> Result<BpfProgram, BackendError> {
         shortcut(&Vec::from_iter(plain), allowed)?,
     ]
     .concat();
-    // The kernel remembers the verdict on a plain call, but runs the filter for each ioctl.
+    // The kernel caches the verdict for a call that is allowed with any arguments, but runs the
+    // filter for each ioctl. So ioctls jump past the shortcuts.
     let length = u32::try_from(shortcuts.len()).unwrap_or(u32::MAX);
     let past_them = vec![
         step(LOAD, NUMBER, 0, 0),
@@ -60,11 +61,11 @@ fn compile(role: Role, uses: Uses) -> Result<BpfProgram, BackendError> {
     Ok([past_them, shortcuts, rest.try_into()?].concat())
 }
 
-/// One rule for each permitted value; none if any will do.
+/// One rule for each permitted argument value. An empty list allows any arguments.
 fn allowed_arguments(call: Sysno, role: Role) -> Result<Vec<SeccompRule>, BackendError> {
     let bits = |flags: i32| flags.cast_unsigned();
     let (argument, mask, values) = match call {
-        // The kernel takes a request as 32 bits.
+        // The kernel uses only the low 32 bits of an ioctl's request number.
         Sysno::ioctl => {
             (1, u32::MAX, ioctls::allowed(role).into_iter().flat_map(u32::try_from).collect())
         }
@@ -96,8 +97,9 @@ fn step(code: u16, k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code, jt, jf, k }
 }
 
-/// Gives `calls` the outcome `action`, and goes on with any other. seccompiler would take five
-/// instructions for each, which the kernel compiles at each thread's start, and knows two outcomes.
+/// BPF that returns `action` for `calls`, and falls through for any other call. seccompiler
+/// supports only two actions in a filter, and emits five instructions for each call, which the
+/// kernel would have to compile at each thread's start.
 fn shortcut(calls: &[Sysno], action: SeccompAction) -> Result<BpfProgram, BackendError> {
     let too_many = |_| BackendError::FilterTooLarge(calls.len());
     let (count, past_the_end) = (u8::try_from(calls.len()), u8::try_from(calls.len() + 3));

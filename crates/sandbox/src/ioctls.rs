@@ -40,7 +40,8 @@ ioctl_iow_nr!(KVM_SIGNAL_MSI, KVMIO, 0xa5, kvm_msi);
 ioctl_io_nr!(KVM_KVMCLOCK_CTRL, KVMIO, 0xad);
 ioctl_ior_nr!(PERF_EVENT_IOC_ID, b'$'.into(), 7, *mut u64);
 
-/// A filter tries them in order, so the two that each round trip makes come first.
+/// The ioctls that `role` may make. The filter tests them in order, so the two on the hot path,
+/// KVM_RUN and KVM_SIGNAL_MSI, come first.
 pub(crate) fn allowed(role: Role) -> Vec<c_ulong> {
     let run = [KVM_RUN()];
     let interrupt = [KVM_SIGNAL_MSI()];

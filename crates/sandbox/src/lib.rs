@@ -22,7 +22,7 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 /// Why a sandbox ends a run.
 #[derive(Debug, thiserror::Error)]
 pub enum SandboxError {
-    /// The host refused.
+    /// The host refused a step in setting the sandbox up.
     #[error("cannot set up the sandbox: {0}")]
     SetUp(#[from] io::Error),
     /// A thread tried this call. It was not carried out.
@@ -42,19 +42,20 @@ static OF_PROCESS: OnceLock<Arc<Sandbox>> = OnceLock::new();
 thread_local!(static OF_THREAD: RefCell<Option<Arc<Sandbox>>> = const { RefCell::new(None) });
 
 impl Sandbox {
-    /// Confines nothing yet. A path that does not exist is left out.
+    /// Prepares a sandbox without confining any thread. A path that does not exist is left out.
     pub fn new(grants: &[Grant]) -> Result<Arc<Self>, SandboxError> {
         violation::install_handler()?;
         let (files, uses) = (files::Opened::new(grants)?, calls::Uses::of(grants));
         Ok(Arc::new(Self { files, uses, alarm: violation::Alarm::new()? }))
     }
 
-    /// The one that threads started from here get.
+    /// The sandbox that [`spawn`] would apply to a thread started from this one.
     pub fn current() -> Option<Arc<Self>> {
         OF_THREAD.with_borrow(Clone::clone).or_else(|| OF_PROCESS.get().cloned())
     }
 
-    /// Confines the threads that `work` starts, and not the caller's.
+    /// Runs `work`, and confines the threads that it starts with [`spawn`]. The calling thread is
+    /// not confined.
     pub fn around<T>(self: Arc<Self>, work: impl FnOnce() -> T) -> T {
         struct Restore(Option<Arc<Sandbox>>);
         impl Drop for Restore {
@@ -75,7 +76,7 @@ impl Sandbox {
         Ok(self.confine(Role::Process)?)
     }
 
-    /// Fails, naming the first, if a forbidden call was tried.
+    /// Fails if any thread has tried a forbidden call, and names the first.
     pub fn check(&self) -> Result<(), SandboxError> {
         self.alarm.first_call().map_or(Ok(()), |call| Err(SandboxError::Violation(call)))
     }
@@ -86,14 +87,15 @@ impl Sandbox {
     }
 }
 
-/// Readable from the first violation on.
+/// The descriptor becomes readable at the first violation, and stays so.
 impl AsFd for Sandbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.alarm.as_fd()
     }
 }
 
-/// Starts a thread. Under a sandbox, it is confined to `role` when this returns, or does no work.
+/// Starts a thread. Under a sandbox, the thread is confined to `role` before this returns; if that
+/// fails, `work` never runs.
 pub fn spawn(
     name: &str,
     role: Role,
@@ -101,13 +103,15 @@ pub fn spawn(
 ) -> io::Result<JoinHandle<()>> {
     let builder = std::thread::Builder::new().name(name.into());
     let Some(sandbox) = Sandbox::current() else { return builder.spawn(work) };
-    // In a confined process, every thread inherits this role's rules, and a copy would only be slower.
+    // In a confined process, the thread inherits these rules. A second copy would only slow it
+    // down.
     if role == Role::Process && OF_PROCESS.get().is_some_and(|it| Arc::ptr_eq(it, &sandbox)) {
         return builder.spawn(work);
     }
     let (report, result) = mpsc::sync_channel(1);
     let thread = builder.spawn(move || {
-        // A handler of the program's own could make any call, so it gets no signal here.
+        // Block signals on this thread, because the program's own handlers could make forbidden
+        // calls.
         let mut blocked = SigSet::all();
         [Signal::SIGSYS, Signal::SIGSEGV, Signal::SIGBUS]
             .into_iter()
@@ -121,7 +125,7 @@ pub fn spawn(
     })?;
     match result.recv().map_err(io::Error::other)? {
         Ok(()) => Ok(thread),
-        // What `work` holds is freed before the caller hears of the failure.
+        // Join, so that whatever `work` captured is dropped before the caller sees the error.
         Err(error) => {
             let _ = thread.join();
             Err(error)

@@ -1,4 +1,5 @@
-//! What happens at a forbidden call: it fails with EPERM, and an alarm goes off.
+//! The SIGSYS handler: it makes a forbidden call fail with EPERM, records it, and signals an
+//! eventfd.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -12,16 +13,18 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use syscalls::Sysno;
 
 const NONE: u64 = u64::MAX;
-/// `si_code` when the signal is a filter's.
+/// The `si_code` of a SIGSYS that comes from a seccomp filter.
 const SYS_SECCOMP: c_int = 1;
 
+/// Records a sandbox's first violation.
 pub(crate) struct Alarm {
-    /// The call's number above its second argument.
+    /// The system call's number in the high 32 bits and its second argument in the low 32, or
+    /// `NONE`.
     first: AtomicU64,
     bell: EventFd,
 }
 
-// Without a destructor, so that a signal handler may read it.
+// This has no destructor, so a signal handler may read it.
 thread_local!(static WATCHED: Cell<*const Alarm> = const { Cell::new(std::ptr::null()) });
 
 impl Alarm {
@@ -30,7 +33,7 @@ impl Alarm {
         Ok(Self { first: NONE.into(), bell })
     }
 
-    /// Makes this the alarm for the calls of `work`.
+    /// Runs `work`, and reports the forbidden calls of this thread to this alarm meanwhile.
     pub(crate) fn watch(&self, work: impl FnOnce()) {
         struct Forget;
         impl Drop for Forget {
@@ -81,7 +84,7 @@ extern "C" fn on_forbidden_call(_: c_int, info: *mut libc::siginfo_t, context: *
     }
 }
 
-/// Fails if the program handles SIGSYS itself.
+/// Installs the SIGSYS handler once. Fails if the program already has one of its own.
 pub(crate) fn install_handler() -> io::Result<()> {
     static INSTALLED: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
     let install = || {
@@ -94,7 +97,7 @@ pub(crate) fn install_handler() -> io::Result<()> {
         let Ok(old) = (unsafe { sigaction(Signal::SIGSYS, &ours) }) else { return false };
         let was_free = matches!(old.handler(), SigHandler::SigDfl | SigHandler::SigIgn);
         if !was_free {
-            // SAFETY: it is what was there.
+            // SAFETY: this restores the handler that was installed before.
             let _ = unsafe { sigaction(Signal::SIGSYS, &old) };
         }
         was_free

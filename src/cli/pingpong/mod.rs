@@ -118,13 +118,13 @@ struct Runner<'a> {
     folder: &'a std::path::Path,
     sender: SyncSender<Message>,
     messages: Receiver<Message>,
-    /// Of both consoles, to show if a guest fails.
+    /// The last lines of both consoles, to show if a guest fails.
     last_lines: VecDeque<String>,
 }
 
 impl Runner<'_> {
     fn measure(&mut self, path: Path) -> Result<Measurement, Failure> {
-        // A new one for each row, so that the two guests have the IDs 0 and 1.
+        // Start a new broker for each row, so that the two guests get the IDs 0 and 1.
         let _broker = self
             .options
             .ivshmem
@@ -200,7 +200,7 @@ impl Runner<'_> {
         Player::start(command, role, self.folder, self.sender.clone()).map_err(failed)
     }
 
-    /// Takes in what follows `pingpong: `.
+    /// Parses the part of a guest's line that follows `pingpong: ` into `measured`.
     fn take(&self, report: &str, measured: &mut Measurement) -> Result<(), String> {
         let garbled = || format!("the guest says: {report}");
         match report.split_once(' ').ok_or_else(garbled)? {
@@ -216,7 +216,7 @@ impl Runner<'_> {
     }
 
     fn note(&mut self, role: Role, path: Path, line: String) {
-        // The Linux module's own figures.
+        // Pass on the figures that the Linux module prints itself.
         if line.starts_with("mbox_pp: ") {
             let _ = writeln!(io::stderr(), "{line} [{path}]");
         }

@@ -16,13 +16,13 @@ pub enum Path {
 }
 
 impl Path {
-    /// A guest of the user's own may know only interrupts.
+    /// The default rows. Only the probe gets a queue row, because another guest may not support it.
     pub fn usual(is_probe: bool) -> Vec<Self> {
         let modes = [Mode::Simple, Mode::Receive, Mode::Both].map(Self::Interrupts);
         modes.into_iter().chain(is_probe.then_some(Self::Queue)).collect()
     }
 
-    /// The link's.
+    /// The mode to run the link in.
     pub fn mode(self) -> Mode {
         if let Self::Interrupts(mode) = self { mode } else { Mode::default() }
     }

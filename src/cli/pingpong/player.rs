@@ -1,4 +1,4 @@
-//! One of the two VMM processes.
+//! Starts and supervises one of the two VMM processes of `tandem pingpong`.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
@@ -13,7 +13,7 @@ use serde::Deserialize;
 use crate::status::CommandResult;
 use crate::stdio;
 
-/// Longer lines come in pieces.
+/// A longer console line is split into pieces of this size.
 const LONGEST_LINE: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ pub struct Report {
     pub message: String,
     pub mmio_exits: u64,
     pub event_loop_wakeups: u64,
-    /// Its standard error, which is not in the file.
+    /// The process's standard error, which does not come from the result file.
     #[serde(skip)]
     pub said: String,
 }
@@ -86,7 +86,7 @@ impl Player {
 
     /// Asks the process to end.
     pub fn stop(&self) {
-        // Until it is waited for, the number is still this child's.
+        // The PID cannot have been reused, because the child has not been waited for yet.
         let _ = kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGTERM);
     }
 

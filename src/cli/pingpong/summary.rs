@@ -18,14 +18,14 @@ pub struct Summary {
     wakeups_per_round_trip: f64,
 }
 
-/// What one exchange gave.
+/// The raw measurements of one row.
 #[derive(Default)]
 pub struct Measurement {
-    /// In nanoseconds.
+    /// The time of each round trip, in nanoseconds.
     pub samples: Vec<u64>,
     /// Round trips that were made, but not timed.
     pub warm_up: u32,
-    /// Of both VMMs, over their whole runs.
+    /// This and `wakeups` are totals for both VMMs over their whole runs.
     pub mmio_exits: u64,
     pub wakeups: u64,
 }
@@ -34,7 +34,7 @@ impl Summary {
     pub const HEADING: &str =
         "path        min µs    p50 µs    p99 µs  p99.9 µs    max µs   exits  wake-ups";
 
-    /// There must be a sample.
+    /// `measured` must have at least one sample.
     pub fn new(
         path: String,
         device: &'static str,
@@ -43,7 +43,7 @@ impl Summary {
     ) -> Self {
         let samples = &mut measured.samples;
         samples.sort_unstable();
-        // The nearest rank: a value that was measured, never a blend of two.
+        // Nearest-rank percentiles: each is a value that was measured, never an interpolation.
         let per_mille = |rank: usize| samples[(samples.len() * rank).div_ceil(1000).max(1) - 1];
         let round_trips = samples.len() as f64 + f64::from(measured.warm_up);
         let each = |count: u64| (count as f64 / round_trips * 100.0).round() / 100.0;

@@ -72,7 +72,7 @@ impl HostPeer {
         });
         let observer = watch.clone();
         end.observe(move |change| {
-            let (attached, is_news) = match change {
+            let (attached, is_change) = match change {
                 LinkChange::Peer(peer) => (Ok(peer.attached), peer.attachments > 0),
                 LinkChange::Failed(error) => (Err(Error::from_cause(ErrorKind::Link, error)), true),
                 // There is nothing to drop: signals wait only in the eventfds, which the end has
@@ -82,7 +82,7 @@ impl HostPeer {
             *observer.attached.lock() = attached;
             observer.changed.notify_all();
             observer.queues.wake();
-            if is_news {
+            if is_change {
                 observer.has_changed.raise();
             }
         });

@@ -195,7 +195,7 @@ static void run(const char *command, uint32_t id)
 	pid_t child = start(command, outputs);
 	struct pollfd fds[] = { { outputs[0], POLLIN, 0 }, { outputs[1], POLLIN, 0 },
 				{ channel, POLLIN, 0 }, { child_ended, POLLIN, 0 } };
-	struct header order;
+	struct header request;
 
 	do {
 		if (poll(fds, 4, -1) < 0)
@@ -205,7 +205,7 @@ static void run(const char *command, uint32_t id)
 				fds[i].fd = -1;
 		/* During a command, the host sends nothing but KILL. */
 		if (fds[2].revents) {
-			read_all(&order, sizeof(order));
+			read_all(&request, sizeof(request));
 			kill(child, SIGKILL);
 			kill(-child, SIGKILL);
 		}
@@ -220,7 +220,7 @@ static void run(const char *command, uint32_t id)
 int main(int argc, char **argv)
 {
 	static char command[LONGEST_COMMAND];
-	struct header order;
+	struct header request;
 	sigset_t children;
 
 	sigemptyset(&children);
@@ -235,14 +235,14 @@ int main(int argc, char **argv)
 	send_frame(HELLO, 0, strlen(frame.payload));
 
 	for (;;) {
-		read_all(&order, sizeof(order));
+		read_all(&request, sizeof(request));
 		errno = EPROTO;
-		if (order.length >= LONGEST_COMMAND)
+		if (request.length >= LONGEST_COMMAND)
 			die("the host sent too long a command");
-		read_all(command, order.length);
-		command[order.length] = 0;
+		read_all(command, request.length);
+		command[request.length] = 0;
 		/* Ignore a KILL that arrives after its command has ended. */
-		if (order.kind == RUN)
-			run(command, order.id);
+		if (request.kind == RUN)
+			run(command, request.id);
 	}
 }

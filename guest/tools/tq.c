@@ -13,7 +13,7 @@
 #define USAGE_STATUS 2
 #define TIMED_OUT_STATUS 124
 #define WARM_UP 100
-#define PARTING_NS 2000000000ull
+#define CLOSE_TIMEOUT_NS 2000000000ull
 
 static const char usage[] =
 	"Usage: tq [OPTION]... COMMAND\n"
@@ -107,10 +107,10 @@ static void finish(void)
  * side could open in time to see that end close, and conclude that its own peer had gone. An end
  * that is not tq may stay open, so the wait is short.
  */
-static void part(void)
+static void close_and_wait(void)
 {
 	uint32_t life = TQ__LOAD(&queue->peer->life, ACQUIRE);
-	uint64_t deadline = queue->platform->now() + PARTING_NS;
+	uint64_t deadline = queue->platform->now() + CLOSE_TIMEOUT_NS;
 
 	tq_close(queue);
 	while (life % 2 && TQ__LOAD(&queue->peer->life, ACQUIRE) == life && queue->platform->now() < deadline)
@@ -279,7 +279,7 @@ int main(int argc, char **argv)
 		check(tq_linux_open(&end, device, channel));
 		tq_set_policy(queue, tq_policy_of(policy));
 		commands[i].run();
-		part();
+		close_and_wait();
 		if (fflush(stdout))
 			err(1, "standard output");
 		return 0;

@@ -18,7 +18,7 @@ use crate::stop::deadline_after;
 
 /// How long to wait for a peer's remaining vectors. The protocol does not say how many there are,
 /// so a peer counts as present from its first.
-const LAST_VECTORS: Duration = Duration::from_secs(2);
+const VECTOR_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Something that [`IvshmemPeer::next`] has seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,12 +33,12 @@ pub enum IvshmemActivity {
 }
 
 #[derive(Default)]
-struct Seen {
+struct PeerState {
     own_vectors: Vec<Arc<EventFlag>>,
     failure: Option<Error>,
     /// The peers that `next` has reported, each with its first vector. A peer that has restarted or
     /// been replaced has the same ID but a different `Arc`.
-    told: BTreeMap<u16, Arc<EventFlag>>,
+    reported: BTreeMap<u16, Arc<EventFlag>>,
     /// Where `next` looks first, so that a busy vector starves no other.
     turn: usize,
 }
@@ -47,7 +47,7 @@ struct Seen {
 /// mailbox link. Dropping it disconnects from the server.
 pub struct IvshmemPeer {
     client: Connection,
-    seen: Arc<Mutex<Seen>>,
+    state: Arc<Mutex<PeerState>>,
     has_changed: Arc<EventFlag>,
     queues: Arc<OpenQueues>,
 }
@@ -58,8 +58,8 @@ impl IvshmemPeer {
         let has_changed = Arc::new(EventFlag::new()?);
         let client = server.join(JoinDeadline::new(None, &[]));
         let client = client.map_err(|error| Error::from(error).about(&server.place))?;
-        let seen = Arc::<Mutex<Seen>>::default();
-        let (id, observer, changed) = (client.id(), seen.clone(), has_changed.clone());
+        let state = Arc::<Mutex<PeerState>>::default();
+        let (id, observer, changed) = (client.id(), state.clone(), has_changed.clone());
         let queues = Arc::<OpenQueues>::default();
         let sleepers = queues.clone();
         client.observe(move |peers| {
@@ -74,7 +74,7 @@ impl IvshmemPeer {
             changed.raise();
             sleepers.wake();
         });
-        Ok(Self { client, seen, has_changed, queues })
+        Ok(Self { client, state, has_changed, queues })
     }
 
     /// The ID that the server gave this peer.
@@ -105,19 +105,19 @@ impl IvshmemPeer {
             self.has_changed.take();
             let first_vector = |id| Some((id, self.client.doorbell(id, 0)?));
             let present = BTreeMap::from_iter(self.peers().into_iter().filter_map(first_vector));
-            let mut seen = self.seen.lock();
-            if let Some(activity) = seen.next_activity(&present) {
+            let mut state = self.state.lock();
+            if let Some(activity) = state.next_activity(&present) {
                 return Ok(activity);
             }
-            seen.failure.clone().map_or(Ok(()), Err)?;
+            state.failure.clone().map_or(Ok(()), Err)?;
             if deadline.is_some_and(|at| at <= Instant::now()) {
                 return Err(Error::new(
                     ErrorKind::TimedOut,
                     format!("gave up after {timeout:?} waiting for a ring"),
                 ));
             }
-            let vectors = seen.own_vectors.clone();
-            drop(seen);
+            let vectors = state.own_vectors.clone();
+            drop(state);
             EventFlag::wait_for_any(
                 vectors.iter().chain([&self.has_changed]).map(|it| &**it),
                 deadline,
@@ -170,7 +170,7 @@ impl IvshmemPeer {
         let started = Instant::now();
         loop {
             let may_come = vector < self.client.vectors()
-                && started.elapsed() < LAST_VECTORS
+                && started.elapsed() < VECTOR_TIMEOUT
                 && self.client.doorbell(peer, 0).is_some();
             match self.client.doorbell(peer, vector) {
                 None if may_come => std::thread::sleep(Duration::from_micros(200)),
@@ -184,21 +184,22 @@ fn unreachable_memory(error: std::io::Error) -> Error {
     Error::from_cause(ErrorKind::Link, error).about("cannot reach the shared memory")
 }
 
-impl Seen {
+impl PeerState {
     /// Reports arrivals before rings, and departures after them, so that a peer's rings come
     /// between its `Joined` and its `Left`.
     fn next_activity(
         &mut self,
         present: &BTreeMap<u16, Arc<EventFlag>>,
     ) -> Option<IvshmemActivity> {
-        let is_replaced = |id: &u16, told: &mut Arc<EventFlag>| {
-            present.get(id).is_some_and(|now| !Arc::ptr_eq(now, told))
+        let is_replaced = |id: &u16, reported: &mut Arc<EventFlag>| {
+            present.get(id).is_some_and(|now| !Arc::ptr_eq(now, reported))
         };
-        if let Some((id, _)) = self.told.extract_if(.., is_replaced).next() {
+        if let Some((id, _)) = self.reported.extract_if(.., is_replaced).next() {
             return Some(IvshmemActivity::Left(id));
         }
-        if let Some((&id, vector)) = present.iter().find(|(id, _)| !self.told.contains_key(id)) {
-            self.told.insert(id, vector.clone());
+        if let Some((&id, vector)) = present.iter().find(|(id, _)| !self.reported.contains_key(id))
+        {
+            self.reported.insert(id, vector.clone());
             return Some(IvshmemActivity::Joined(id));
         }
         let (count, raised) = (
@@ -212,7 +213,7 @@ impl Seen {
             self.turn = vector + 1;
             return u16::try_from(vector).ok().map(IvshmemActivity::Vector);
         }
-        let (id, _) = self.told.extract_if(.., |id, _| !present.contains_key(id)).next()?;
+        let (id, _) = self.reported.extract_if(.., |id, _| !present.contains_key(id)).next()?;
         Some(IvshmemActivity::Left(id))
     }
 }

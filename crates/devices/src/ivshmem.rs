@@ -23,7 +23,7 @@ const DOORBELL: u64 = 12;
 
 /// KVM searches its ioeventfds one by one at each doorbell write, so their number is capped.
 /// Doorbells beyond the cap exit to the VMM, which forwards them.
-const MOST_IOEVENTFDS: usize = 1024;
+const MAX_IOEVENTFDS: usize = 1024;
 
 /// The counters of one ivshmem device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -83,7 +83,7 @@ impl Ivshmem {
         let observer = device.clone();
         device.client.observe(move |change| {
             let change = change.map_err(|error| Error::from_cause(ErrorKind::Host, error));
-            if let Err(error) = change.and_then(|peers| Ok(observer.follow(peers)?)) {
+            if let Err(error) = change.and_then(|peers| Ok(observer.update_peers(peers)?)) {
                 observer.host.shut_down(Outcome::Failed(error.about("ivshmem")));
             }
         });
@@ -109,7 +109,7 @@ impl Ivshmem {
     }
 
     /// Connects any new vectors of our own, and binds ioeventfds for the current peers.
-    fn follow(self: &Arc<Self>, peers: &Peers) -> Result {
+    fn update_peers(self: &Arc<Self>, peers: &Peers) -> Result {
         let state = &mut *self.state.lock();
         let own = peers.get(&self.client.id()).into_iter().flatten();
         for (vector, signal) in own.enumerate().skip(state.vectors.connected()) {
@@ -133,7 +133,7 @@ impl Ivshmem {
                 peers.iter().flat_map(|(&peer, signals)| (u32::from(peer) << 16..).zip(signals));
             let trap =
                 |value| Trap { space: Space::Memory, address: base + DOORBELL, value: Some(value) };
-            let bound = doorbells.take(MOST_IOEVENTFDS);
+            let bound = doorbells.take(MAX_IOEVENTFDS);
             bound.map(|(value, signal)| (trap(value), signal.clone())).collect()
         })
     }

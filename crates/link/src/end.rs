@@ -35,7 +35,7 @@ fn fresh_signals() -> Result<Signals, Error> {
 
 /// The side, memory and eventfds that one end needs. The first end sends these to the second.
 #[derive(Debug)]
-pub(crate) struct Seat {
+pub(crate) struct EndResources {
     pub(crate) side: Side,
     pub(crate) memory: Arc<SharedMemory>,
     pub(crate) words: Arc<Words>,
@@ -101,7 +101,7 @@ impl End {
             Some(former) => (former.memory.clone(), former.words.clone()),
             None => (SharedMemory::create("tandem-shm", size)?.into(), Words::create()?.into()),
         };
-        Self::new(Seat {
+        Self::new(EndResources {
             side: request.side.unwrap_or(Side::Zero),
             memory,
             words,
@@ -111,11 +111,13 @@ impl End {
     }
 
     /// Creates the second end, from the resources that the first end offered.
-    pub(crate) fn second(seat: Seat) -> Result<Arc<Self>, Error> {
-        Self::new(seat).inspect(|end| end.peer_arrived())
+    pub(crate) fn second(resources: EndResources) -> Result<Arc<Self>, Error> {
+        Self::new(resources).inspect(|end| end.peer_arrived())
     }
 
-    fn new(Seat { side, memory, words, incoming, outgoing }: Seat) -> Result<Arc<Self>, Error> {
+    fn new(
+        EndResources { side, memory, words, incoming, outgoing }: EndResources,
+    ) -> Result<Arc<Self>, Error> {
         let met = EventFlag::new()?;
         let peer = Peer { attached: false, attachments: 0, outgoing };
         let state = Mutex::new(PeerState { peer, observer: None, failure: None });
@@ -188,13 +190,17 @@ impl End {
     }
 
     /// The request with which this end asks for the same side and size again after a restart.
-    pub(crate) fn same_seat(&self) -> Request {
+    pub(crate) fn rejoin_request(&self) -> Request {
         Request { side: Some(self.side), shm_size: Some(self.memory.size()) }
     }
 
     /// Returns the resources for the free side, if `request` matches it. `is_restart` means that
     /// the request comes from the previous peer, after a restart.
-    pub(crate) fn offer(&self, request: Request, is_restart: bool) -> Result<Seat, Refusal> {
+    pub(crate) fn offer(
+        &self,
+        request: Request,
+        is_restart: bool,
+    ) -> Result<EndResources, Refusal> {
         if request.side == Some(self.side) {
             return Err(Refusal::SideTaken(self.side));
         }
@@ -205,7 +211,7 @@ impl End {
         if is_restart {
             self.drop_held_signals();
         }
-        Ok(Seat {
+        Ok(EndResources {
             side: self.side.other(),
             memory: self.memory.clone(),
             words: self.words.clone(),

@@ -15,7 +15,7 @@ use tandem_os::{Context, EventFlag};
 use crate::Error;
 
 /// The most descriptors that Linux passes in one message (SCM_MAX_FD).
-const MOST: usize = 253;
+const MAX_FDS: usize = 253;
 
 /// Sends one message. It must be short enough that the kernel never sends only a part.
 pub(crate) fn send(
@@ -23,7 +23,7 @@ pub(crate) fn send(
     bytes: &[u8],
     fds: &[BorrowedFd],
 ) -> rustix::io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !fds.is_empty() {
         control.push(SendAncillaryMessage::ScmRights(fds));
@@ -41,7 +41,7 @@ pub(crate) fn receive(
     expected: usize,
 ) -> Result<Option<usize>, Error> {
     let action = "receive descriptors";
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
     let received =

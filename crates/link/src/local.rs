@@ -15,15 +15,15 @@ pub struct LocalLink(Arc<Mutex<Vec<Arc<End>>>>);
 impl LocalLink {
     /// Takes a free end, making the link if nobody is on it.
     pub fn join(&self, request: Request) -> Result<Membership, Error> {
-        self.take_seat(request, None)
+        self.join_as(request, None)
     }
 
     /// Joins on the side of `former` again after a restart. `former` must have left the link.
     pub fn rejoin(&self, former: &End) -> Result<Membership, Error> {
-        self.take_seat(former.same_seat(), Some(former))
+        self.join_as(former.rejoin_request(), Some(former))
     }
 
-    fn take_seat(&self, request: Request, former: Option<&End>) -> Result<Membership, Error> {
+    fn join_as(&self, request: Request, former: Option<&End>) -> Result<Membership, Error> {
         let mut ends = self.0.lock();
         let end = match ends.as_slice() {
             [] => End::first(request, former)?,

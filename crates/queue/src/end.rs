@@ -67,7 +67,7 @@ impl<M: Memory, P: Platform> End<M, P> {
         let [own, peer] = Half::both(memory.size(), side)?;
         own.check(&memory)?;
         peer.check(&memory)?;
-        own.stamp(&memory);
+        own.write_header(&memory);
         // Check again after the barrier: if two ends open at once with different layouts, at least
         // one of them sees the other's.
         memory.barrier();
@@ -159,7 +159,7 @@ impl<M: Memory, P: Platform> End<M, P> {
         // Clear old doorbells before storing the wish. Afterwards, this could swallow the one we
         // ask for.
         let news = self.platform.collect();
-        self.look_at_peer(news);
+        self.check_peer(news);
         if self.is_ready(want) {
             return false;
         }
@@ -181,18 +181,18 @@ impl<M: Memory, P: Platform> End<M, P> {
             self.next_link_check = now.saturating_add(LINK_CHECK_NS);
             news = self.platform.collect();
         }
-        self.look_at_peer(news);
+        self.check_peer(news);
     }
 
     #[inline]
-    fn look_at_peer(&mut self, news: LinkNews) {
+    fn check_peer(&mut self, news: LinkNews) {
         let life = self.memory.load(self.peer.control + LIFE_AT, Acquire);
         self.is_peer_gone |= self.presence.has_left(life, news);
     }
 
     /// The error for an end that `is_ready` reported, but that then found neither a message nor
     /// room.
-    pub(crate) fn why_ready(&mut self) -> Error {
+    pub(crate) fn empty_wakeup_error(&mut self) -> Error {
         self.publish();
         match core::mem::take(&mut self.is_peer_gone) {
             true => Error::PeerGone,

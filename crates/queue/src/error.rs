@@ -26,7 +26,10 @@ pub enum Error {
         theirs: u32,
     },
     /// The memory cannot hold a queue.
-    #[error("a queue needs {least} bytes or more, aligned to 8", least = crate::layout::LEAST)]
+    #[error(
+        "a queue needs {least} bytes or more, aligned to 8",
+        least = crate::layout::MIN_REGION_SIZE
+    )]
     BadRegion,
     /// A message does not fit in the ring, in its slot or in the caller's buffer.
     #[error("a message of {length} bytes does not fit in {room}")]

@@ -22,9 +22,9 @@ pub(crate) const ROOM_WISH_AT: u32 = 20;
 /// message.
 pub(crate) const TAIL_AT: u32 = 128;
 
-const LINE: u32 = 64;
+const CACHE_LINE: u32 = 64;
 const LARGEST_RING: u32 = 1 << 30;
-pub(crate) const LEAST: u32 = 2 * (CONTROL + LINE);
+pub(crate) const MIN_REGION_SIZE: u32 = 2 * (CONTROL + CACHE_LINE);
 
 /// One of the two ends of a link or of a channel. A guest reads its side from the CFG register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,10 +71,10 @@ impl Half {
     /// Returns the half that `side` writes, and then its peer's.
     pub(crate) fn both(size: usize, side: Side) -> Result<[Self; 2], Error> {
         let size = u32::try_from(size).unwrap_or(u32::MAX);
-        if size < LEAST {
+        if size < MIN_REGION_SIZE {
             return Err(Error::BadRegion);
         }
-        let ring_size = ((size / 2 - CONTROL) / LINE * LINE).min(LARGEST_RING);
+        let ring_size = ((size / 2 - CONTROL) / CACHE_LINE * CACHE_LINE).min(LARGEST_RING);
         let half = |index: u32| Self {
             control: index * CONTROL,
             ring: 2 * CONTROL + index * ring_size,
@@ -95,7 +95,7 @@ impl Half {
         }
     }
 
-    pub(crate) fn stamp(&self, memory: &impl Memory) {
+    pub(crate) fn write_header(&self, memory: &impl Memory) {
         memory.store(self.control + VERSION_AT, VERSION, Relaxed);
         memory.store(self.control + RING_SIZE_AT, self.ring_size, Relaxed);
         memory.store(self.control + MAGIC_AT, MAGIC, Release);

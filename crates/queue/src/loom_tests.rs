@@ -10,7 +10,7 @@ use loom::sync::atomic::{AtomicBool, AtomicU32};
 use loom::thread::JoinHandle;
 
 use crate::end::End;
-use crate::layout::LEAST;
+use crate::layout::MIN_REGION_SIZE;
 use crate::memory::Memory;
 use crate::{Error, LinkNews, Pace, Platform, Policy, Side};
 
@@ -45,7 +45,7 @@ impl Memory for Words {
     }
 }
 
-struct Bells {
+struct Doorbells {
     own: Arc<AtomicBool>,
     peer: Arc<AtomicBool>,
     /// `sleep` joins this thread, so that a lost wake-up fails an assertion and does not deadlock.
@@ -54,7 +54,7 @@ struct Bells {
 
 thread_local!(static CLOCK: Cell<u64> = const { Cell::new(0) });
 
-impl Platform for Bells {
+impl Platform for Doorbells {
     fn now() -> u64 {
         CLOCK.replace(CLOCK.get() + 1)
     }
@@ -69,15 +69,15 @@ impl Platform for Bells {
     }
 
     fn sleep<'a>(mut channels: impl Iterator<Item = &'a Self>, _deadline: u64) {
-        let bells = channels.next().unwrap();
-        if !bells.own.load(Acquire) {
-            bells.peer_thread.take().map(JoinHandle::join);
-            assert!(bells.own.load(Acquire), "a wake-up was lost");
+        let doorbells = channels.next().unwrap();
+        if !doorbells.own.load(Acquire) {
+            doorbells.peer_thread.take().map(JoinHandle::join);
+            assert!(doorbells.own.load(Acquire), "a wake-up was lost");
         }
     }
 }
 
-type ModelEnd = End<Words, Bells>;
+type ModelEnd = End<Words, Doorbells>;
 
 /// Runs `prepare`, and then `peer` and `sleeper` concurrently.
 fn model(
@@ -88,15 +88,15 @@ fn model(
 ) {
     loom::model(move || {
         CLOCK.set(0);
-        let words = Arc::new(Vec::from_iter((0..LEAST / 4).map(|_| AtomicU32::new(0))));
-        let bells = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+        let words = Arc::new(Vec::from_iter((0..MIN_REGION_SIZE / 4).map(|_| AtomicU32::new(0))));
+        let doorbells = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
         let [mut ours, mut theirs] = [Side::Zero, Side::One].map(|side| {
-            let [own, peer] = [side as usize, 1 - side as usize].map(|it| bells[it].clone());
+            let [own, peer] = [side as usize, 1 - side as usize].map(|it| doorbells[it].clone());
             let memory = Words(words.clone(), without[side as usize]);
-            End::open(memory, side, Bells { own, peer, peer_thread: None.into() }).unwrap()
+            End::open(memory, side, Doorbells { own, peer, peer_thread: None.into() }).unwrap()
         });
         prepare(&mut ours, &mut theirs);
-        bells[0].store(false, Release);
+        doorbells[0].store(false, Release);
         // Dropping an end rings the doorbell, which would hide a lost wake-up. So an end is dropped
         // only where a test asks for it.
         let mut theirs = std::mem::ManuallyDrop::new(Some(theirs));

@@ -3,10 +3,10 @@
 use core::time::Duration;
 
 /// The bounds on how many events the rate is measured over.
-const FEWEST_EVENTS: u64 = 8;
-const MOST_EVENTS: u64 = 8192;
+const MIN_WINDOW: u64 = 8;
+const MAX_WINDOW: u64 = 8192;
 /// A period of polling that sees fewer events than this was not worth starting.
-const WORTHWHILE: u64 = 16;
+const MIN_USEFUL_EVENTS: u64 = 16;
 
 pub(crate) fn nanoseconds(time: Duration) -> u64 {
     u64::try_from(time.as_nanos()).unwrap_or(u64::MAX)
@@ -46,7 +46,7 @@ pub struct Pace {
     /// The number of events since `counted_from`.
     events: u64,
     counted_from: u64,
-    events_to_judge: u64,
+    window: u64,
 }
 
 impl Pace {
@@ -65,7 +65,7 @@ impl Pace {
             last_event: 0,
             events: 0,
             counted_from: 0,
-            events_to_judge: FEWEST_EVENTS,
+            window: MIN_WINDOW,
         }
     }
 
@@ -81,7 +81,7 @@ impl Pace {
         (self.last_event, self.events) = (now, self.events.saturating_add(events));
         if let Some(start_rate) = self.start_rate
             && !self.is_polling
-            && self.events >= self.events_to_judge
+            && self.events >= self.window
         {
             let needed = start_rate.saturating_mul(now.saturating_sub(self.counted_from));
             self.is_polling = self.events.saturating_mul(1_000_000_000) >= needed;
@@ -106,9 +106,9 @@ impl Pace {
         if self.is_polling && self.since_last_event(now) >= idle {
             // If both ends share a CPU, polling only delays the peer. So after each period of
             // polling that did not pay, measure for longer before trying again.
-            self.events_to_judge = match self.events {
-                WORTHWHILE.. => FEWEST_EVENTS,
-                _ => (4 * self.events_to_judge).min(MOST_EVENTS),
+            self.window = match self.events {
+                MIN_USEFUL_EVENTS.. => MIN_WINDOW,
+                _ => (4 * self.window).min(MAX_WINDOW),
             };
             (self.is_polling, self.events, self.counted_from) = (false, 0, now);
         }
@@ -149,15 +149,15 @@ mod tests {
     #[test]
     fn polling_that_never_pays_becomes_rare_and_recovers() {
         let (pace, now) = (&mut Pace::new(Policy::default()), &mut 0);
-        let mut spells = 0;
+        let mut polling_periods = 0;
         for _ in 0..100_000 {
             // Model a shared CPU: the next event comes only after we stop polling.
             if feed(pace, now, 50_000, 1) == 1 {
-                spells += 1;
+                polling_periods += 1;
                 *now += 500_000;
             }
         }
-        assert!((10..20).contains(&spells), "{spells}");
+        assert!((10..20).contains(&polling_periods), "{polling_periods}");
         assert!(feed(pace, now, 50_000, 10_000) > 1000);
         assert!(feed(pace, now, 1_000_000, 1) == 0 && feed(pace, now, 50_000, 16) > 0);
     }

@@ -14,12 +14,12 @@ pub(crate) struct Presence {
     /// The peer's life word when we last read it.
     seen: u32,
     /// We have reported this peer's departure, even if its life word does not show one.
-    is_mourned: bool,
+    is_departure_reported: bool,
 }
 
 impl Presence {
     pub(crate) fn new(life: u32) -> Self {
-        Self { seen: life, is_mourned: false }
+        Self { seen: life, is_departure_reported: false }
     }
 
     /// Whether an end has gone since the last call.
@@ -29,9 +29,9 @@ impl Presence {
         if is_unchanged && news == LinkNews::Quiet {
             return false;
         }
-        let was_absent = self.seen.is_multiple_of(2) || self.is_mourned;
+        let was_absent = self.seen.is_multiple_of(2) || self.is_departure_reported;
         let is_successor = was_absent && life == opened(self.seen);
-        (self.seen, self.is_mourned) = (life, is_unchanged || news == LinkNews::Lost);
+        (self.seen, self.is_departure_reported) = (life, is_unchanged || news == LinkNews::Lost);
         // If the word shows only that a successor has opened, the departure was reported before. A
         // lost link means that the successor has gone too.
         !is_successor || news == LinkNews::Lost
@@ -47,7 +47,7 @@ mod tests {
     #[test]
     fn each_departure_is_reported_once_and_no_arrival_is() {
         type Look = (u32, LinkNews, bool);
-        let stories: [(u32, &[Look]); 9] = [
+        let cases: [(u32, &[Look]); 9] = [
             (0, &[(0, Quiet, false), (1, Quiet, false), (2, Quiet, true), (2, Quiet, false)]),
             (2, &[(2, Quiet, false), (4, Quiet, true), (5, Quiet, false)]),
             (1, &[(3, Quiet, true), (3, Quiet, false)]),
@@ -58,7 +58,7 @@ mod tests {
             (0, &[(0, Lost, true), (1, Lost, true), (3, Quiet, false)]),
             (u32::MAX, &[(0, Quiet, true), (1, Quiet, false)]),
         ];
-        for (life, looks) in stories {
+        for (life, looks) in cases {
             let mut presence = Presence::new(life);
             for &(life, news, expected) in looks {
                 assert_eq!(presence.has_left(life, news), expected, "{life} in {looks:?}");

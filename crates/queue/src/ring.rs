@@ -15,7 +15,7 @@ use crate::memory::Memory;
 const HEADER: u32 = 8;
 
 /// How many bytes ahead the producer prefetches: far enough to hide a cache miss.
-const AHEAD: u32 = 256;
+const PREFETCH_DISTANCE: u32 = 256;
 
 const NOTHING: u32 = 0;
 const WRAP: u32 = 1;
@@ -64,7 +64,7 @@ pub(crate) struct Producer {
     tail: u32,
     /// The offset and tag of the first unpublished record. Until that tag is stored, the consumer
     /// sees none of the later records either.
-    withheld: Option<(u32, u32)>,
+    unpublished: Option<(u32, u32)>,
 }
 
 impl Producer {
@@ -74,7 +74,7 @@ impl Producer {
         let (mut head, mut has_wrapped) = (tail, false);
         while !has_wrapped || head < tail {
             match read_record(memory, &own, head)? {
-                Record::Nothing => return Ok(Self { own, peer, head, tail, withheld: None }),
+                Record::Nothing => return Ok(Self { own, peer, head, tail, unpublished: None }),
                 Record::Message(length) => head += record_size(length),
                 Record::Wrap if has_wrapped => break,
                 Record::Wrap => (head, has_wrapped) = (0, true),
@@ -140,22 +140,22 @@ impl Producer {
     fn append(&mut self, memory: &impl Memory, tag: u32, next: u32) {
         // Clear the next tag, or stale bytes from the previous lap would be read as one.
         memory.store(self.own.ring + next, NOTHING, Relaxed);
-        match self.withheld {
+        match self.unpublished {
             Some(_) => memory.store(self.own.ring + self.head, tag, Relaxed),
-            None => self.withheld = Some((self.head, tag)),
+            None => self.unpublished = Some((self.head, tag)),
         }
         self.head = next;
         // Prefetch, or the barrier after each message would wait for the line to leave the peer's
         // cache.
-        if self.tail.wrapping_sub(next) > 2 * AHEAD {
-            memory.prepare_to_write(self.own.ring + next + AHEAD);
+        if self.tail.wrapping_sub(next) > 2 * PREFETCH_DISTANCE {
+            memory.prepare_to_write(self.own.ring + next + PREFETCH_DISTANCE);
         }
     }
 
     /// Makes the appended records visible to the consumer. Returns whether there were any.
     #[inline]
     pub(crate) fn publish(&mut self, memory: &impl Memory) -> bool {
-        let Some((offset, tag)) = self.withheld.take() else { return false };
+        let Some((offset, tag)) = self.unpublished.take() else { return false };
         memory.store(self.own.ring + offset, tag, Release);
         true
     }

@@ -68,14 +68,14 @@ pub(crate) fn wait<E: HasEnd>(
         }
     }
     while now < deadline {
-        let mut looks = 1;
+        let mut polls = 1;
         if pace.should_poll(now) {
             ends.iter_mut().for_each(|it| it.end().watch_peer(now));
-            looks = SPINS;
+            polls = SPINS;
         } else if ends.iter_mut().all(|it| it.end().arm(want)) {
             E::Platform::sleep(ends.iter_mut().map(|it| &it.end().platform), deadline);
         }
-        for _ in 0..looks {
+        for _ in 0..polls {
             if let Some(index) = find_ready(ends, turn, want) {
                 return Some(index);
             }
@@ -125,6 +125,6 @@ impl<M: Memory, P: Platform> End<M, P> {
         wait(core::slice::from_mut(self), 0, want, pace, timeout).ok_or(Error::TimedOut)?;
         // Try again before reporting a departure, so that what the peer did before it left is not
         // lost.
-        attempt(self)?.ok_or_else(|| self.why_ready())
+        attempt(self)?.ok_or_else(|| self.empty_wakeup_error())
     }
 }

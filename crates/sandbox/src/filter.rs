@@ -53,12 +53,12 @@ fn compile(role: Role, uses: Uses) -> Result<BpfProgram, BackendError> {
     // The kernel caches the verdict for a call that is allowed with any arguments, but runs the
     // filter for each ioctl. So ioctls jump past the shortcuts.
     let length = u32::try_from(shortcuts.len()).unwrap_or(u32::MAX);
-    let past_them = vec![
-        step(LOAD, NUMBER, 0, 0),
-        step(JUMP_IF_EQUAL, Sysno::ioctl.id().cast_unsigned(), 0, 1),
-        step(JUMP, length, 0, 0),
+    let skip_shortcuts = vec![
+        instruction(LOAD, NUMBER, 0, 0),
+        instruction(JUMP_IF_EQUAL, Sysno::ioctl.id().cast_unsigned(), 0, 1),
+        instruction(JUMP, length, 0, 0),
     ];
-    Ok([past_them, shortcuts, rest.try_into()?].concat())
+    Ok([skip_shortcuts, shortcuts, rest.try_into()?].concat())
 }
 
 /// One rule for each permitted argument value. An empty list allows any arguments.
@@ -93,7 +93,7 @@ fn allowed_arguments(call: Sysno, role: Role) -> Result<Vec<SeccompRule>, Backen
     values.into_iter().map(rule).collect()
 }
 
-fn step(code: u16, k: u32, jt: u8, jf: u8) -> sock_filter {
+fn instruction(code: u16, k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code, jt, jf, k }
 }
 
@@ -104,13 +104,13 @@ fn shortcut(calls: &[Sysno], action: SeccompAction) -> Result<BpfProgram, Backen
     let too_many = |_| BackendError::FilterTooLarge(calls.len());
     let (count, past_the_end) = (u8::try_from(calls.len()), u8::try_from(calls.len() + 3));
     let mut program = vec![
-        step(LOAD, ARCHITECTURE, 0, 0),
-        step(JUMP_IF_EQUAL, X86_64, 0, past_the_end.map_err(too_many)?),
-        step(LOAD, NUMBER, 0, 0),
+        instruction(LOAD, ARCHITECTURE, 0, 0),
+        instruction(JUMP_IF_EQUAL, X86_64, 0, past_the_end.map_err(too_many)?),
+        instruction(LOAD, NUMBER, 0, 0),
     ];
     for (call, to_return) in calls.iter().zip((1..=count.map_err(too_many)?).rev()) {
-        program.push(step(JUMP_IF_EQUAL, call.id().cast_unsigned(), to_return, 0));
+        program.push(instruction(JUMP_IF_EQUAL, call.id().cast_unsigned(), to_return, 0));
     }
-    program.extend([step(JUMP, 1, 0, 0), step(RETURN, action.into(), 0, 0)]);
+    program.extend([instruction(JUMP, 1, 0, 0), instruction(RETURN, action.into(), 0, 0)]);
     Ok(program)
 }

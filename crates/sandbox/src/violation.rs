@@ -21,7 +21,7 @@ pub(crate) struct Alarm {
     /// The system call's number in the high 32 bits and its second argument in the low 32, or
     /// `NONE`.
     first: AtomicU64,
-    bell: EventFd,
+    eventfd: EventFd,
 }
 
 // This has no destructor, so a signal handler may read it.
@@ -29,8 +29,8 @@ thread_local!(static WATCHED: Cell<*const Alarm> = const { Cell::new(std::ptr::n
 
 impl Alarm {
     pub(crate) fn new() -> io::Result<Self> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Self { first: NONE.into(), bell })
+        let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        Ok(Self { first: NONE.into(), eventfd })
     }
 
     /// Runs `work`, and reports the forbidden calls of this thread to this alarm meanwhile.
@@ -60,7 +60,7 @@ impl Alarm {
 
 impl AsFd for Alarm {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.eventfd.as_fd()
     }
 }
 
@@ -80,7 +80,7 @@ extern "C" fn on_forbidden_call(_: c_int, info: *mut libc::siginfo_t, context: *
     if let Some(alarm) = own.or(crate::OF_PROCESS.get().map(|it| &it.alarm))
         && alarm.first.compare_exchange(NONE, call, Ordering::AcqRel, Ordering::Acquire).is_ok()
     {
-        let _ = alarm.bell.write(1);
+        let _ = alarm.eventfd.write(1);
     }
 }
 

@@ -24,7 +24,7 @@ use crate::session::TUNING_CHOICE;
 use crate::status::CommandResult;
 use crate::{signals, stdio};
 use path::Path;
-use player::{Message, Player, Role};
+use player::{Message, Role, VmmProcess};
 use summary::{Measurement, Summary};
 
 const PROBE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe.elf"));
@@ -132,32 +132,32 @@ impl Runner<'_> {
             .transpose()
             .map_err(Failure::new)?;
         let mut measured = Measurement::default();
-        let mut players = vec![self.start(Role::Echo, path)?];
+        let mut vmms = vec![self.start(Role::Echo, path)?];
         let mut is_done = false;
-        while !players.is_empty() {
+        while !vmms.is_empty() {
             match self.messages.recv().map_err(Failure::new)? {
                 Message::Signal(signal) => {
                     return Err(Failure::of(&Outcome::Signalled(signal as i32)));
                 }
                 Message::Line(role, line) => {
                     match (role, line.split_once("pingpong: ").map(|it| it.1)) {
-                        (Role::Echo, Some("ready")) if players.len() == 1 && !is_done => {
-                            players.push(self.start(Role::Ping, path)?);
+                        (Role::Echo, Some("ready")) if vmms.len() == 1 && !is_done => {
+                            vmms.push(self.start(Role::Ping, path)?);
                         }
                         (Role::Ping, Some("done")) => is_done = true,
                         (_, Some(report)) => {
-                            self.take(report, &mut measured).map_err(Failure::new)?
+                            self.parse_report(report, &mut measured).map_err(Failure::new)?
                         }
-                        (_, None) => self.note(role, path, line),
+                        (_, None) => self.record_line(role, path, line),
                     }
                 }
                 Message::Ended(role) => {
-                    let Some(player) = players.extract_if(.., |it| it.role == role).next() else {
+                    let Some(vmm) = vmms.extract_if(.., |it| it.role == role).next() else {
                         continue;
                     };
-                    let report = player.finish().map_err(Failure::new)?;
+                    let report = vmm.finish().map_err(Failure::new)?;
                     if let Some((_, choice)) =
-                        report.said.lines().find_map(|it| it.split_once(TUNING_CHOICE))
+                        report.stderr_text.lines().find_map(|it| it.split_once(TUNING_CHOICE))
                     {
                         stdio::say(&format!("{path}, {}: {TUNING_CHOICE}{choice}", role.name()));
                     }
@@ -166,7 +166,7 @@ impl Runner<'_> {
                     }
                     measured.mmio_exits += report.mmio_exits;
                     measured.wakeups += report.event_loop_wakeups;
-                    players.iter().for_each(Player::stop);
+                    vmms.iter().for_each(VmmProcess::stop);
                 }
             }
         }
@@ -179,7 +179,7 @@ impl Runner<'_> {
         Ok(measured)
     }
 
-    fn start(&self, role: Role, path: Path) -> Result<Player, Failure> {
+    fn start(&self, role: Role, path: Path) -> Result<VmmProcess, Failure> {
         let Options { kernel, initrd, iterations, timeout, .. } = self.options;
         let failed = |error| Failure::new(format!("cannot start a VMM process: {error}"));
         let mut command = Command::new(std::env::current_exe().map_err(failed)?);
@@ -197,11 +197,11 @@ impl Runner<'_> {
         command.args(["--timeout", &timeout.as_secs_f64().to_string()]);
         let cmdline = format!("quiet pingpong_iterations={iterations}{}", path.argument());
         command.args(["--cmdline", &cmdline]);
-        Player::start(command, role, self.folder, self.sender.clone()).map_err(failed)
+        VmmProcess::start(command, role, self.folder, self.sender.clone()).map_err(failed)
     }
 
     /// Parses the part of a guest's line that follows `pingpong: ` into `measured`.
-    fn take(&self, report: &str, measured: &mut Measurement) -> Result<(), String> {
+    fn parse_report(&self, report: &str, measured: &mut Measurement) -> Result<(), String> {
         let garbled = || format!("the guest says: {report}");
         match report.split_once(' ').ok_or_else(garbled)? {
             ("warm-up", count) => measured.warm_up = count.parse().map_err(|_| garbled())?,
@@ -215,7 +215,7 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn note(&mut self, role: Role, path: Path, line: String) {
+    fn record_line(&mut self, role: Role, path: Path, line: String) {
         // Pass on the figures that the Linux module prints itself.
         if line.starts_with("mbox_pp: ") {
             let _ = writeln!(io::stderr(), "{line} [{path}]");

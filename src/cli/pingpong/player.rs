@@ -43,16 +43,16 @@ pub struct Report {
     pub event_loop_wakeups: u64,
     /// The process's standard error, which does not come from the result file.
     #[serde(skip)]
-    pub said: String,
+    pub stderr_text: String,
 }
 
-pub struct Player {
+pub struct VmmProcess {
     pub role: Role,
     child: Child,
     result: PathBuf,
 }
 
-impl Player {
+impl VmmProcess {
     /// Runs `command`, which is `tandem` with its options, and reports its console line by line.
     pub fn start(
         mut command: Command,
@@ -65,13 +65,12 @@ impl Player {
             .arg("--result")
             .arg(&result)
             .args(["--cmdline", &format!("pingpong={}", role.name())]);
-        let said = std::fs::File::create(result.with_extension("log"))?;
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(said).process_group(0);
+        let stderr_text = std::fs::File::create(result.with_extension("log"))?;
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(stderr_text).process_group(0);
         // SAFETY: prctl is safe to call between fork and exec.
         unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)) };
-        let mut player = Self { role, child: command.spawn()?, result };
-        let mut console =
-            BufReader::new(player.child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
+        let mut vmm = Self { role, child: command.spawn()?, result };
+        let mut console = BufReader::new(vmm.child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
         stdio::spawn(role.name(), move || {
             let mut line = Vec::new();
             while let Ok(1..) = console.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line) {
@@ -81,7 +80,7 @@ impl Player {
             }
             let _ = messages.send(Message::Ended(role));
         })?;
-        Ok(player)
+        Ok(vmm)
     }
 
     /// Asks the process to end.
@@ -97,11 +96,14 @@ impl Player {
             std::fs::read(&self.result).ok().and_then(|json| serde_json::from_slice(&json).ok());
         let report: Report =
             report.ok_or_else(|| format!("a VMM process ended without a result ({status})"))?;
-        Ok(Report { said: std::fs::read_to_string(self.result.with_extension("log"))?, ..report })
+        Ok(Report {
+            stderr_text: std::fs::read_to_string(self.result.with_extension("log"))?,
+            ..report
+        })
     }
 }
 
-impl Drop for Player {
+impl Drop for VmmProcess {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }

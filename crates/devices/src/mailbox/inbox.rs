@@ -150,7 +150,7 @@ impl Inbox {
 fn relay_observer(observers: Observers) -> RelayObserver {
     Box::new(move |result, source| {
         let Some(event) = Event::from_index(source) else { return };
-        observers.tell(match result {
+        observers.notify(match result {
             RelayResult::Held => Step::Hold(event),
             RelayResult::Delivered => Step::Deliver(event),
             RelayResult::Consumed => Step::Poll(event),

@@ -62,7 +62,7 @@ impl Mailbox {
         })?;
         let observer = mailbox.clone();
         mailbox.end.observe(move |change| {
-            if let Err(error) = observer.follow(change) {
+            if let Err(error) = observer.handle_link_change(change) {
                 observer.host.shut_down(Outcome::Failed(error));
             }
         });
@@ -80,7 +80,7 @@ impl Mailbox {
             peer_attachments: outbox.peer().attachments,
             signals_sent_by_vmm: outbox.sent,
             signals_received_by_vmm: inbox.received(),
-            channels_on_exit_path: outbox.fallen_back(),
+            channels_on_exit_path: outbox.channels_on_exit_path(),
         }
     }
 
@@ -119,7 +119,7 @@ impl Mailbox {
 
     /// LINK and the ioeventfds change under one lock, so a guest that reads the new LINK is sure to
     /// signal the new peer.
-    fn follow(&self, change: LinkChange) -> std::result::Result<(), Error> {
+    fn handle_link_change(&self, change: LinkChange) -> std::result::Result<(), Error> {
         let State { inbox, outbox } = &mut *self.state.lock();
         match change {
             LinkChange::Peer(peer) => {

@@ -33,7 +33,7 @@ impl Observers {
         self.0.is_empty()
     }
 
-    pub(super) fn tell(&self, step: Step) {
+    pub(super) fn notify(&self, step: Step) {
         self.0.iter().for_each(|observer| observer(step));
     }
 }

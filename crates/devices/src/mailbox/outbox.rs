@@ -47,7 +47,7 @@ impl Outbox {
     }
 
     /// The channels whose DATA register has lost its ioeventfd, so that every write exits.
-    pub(super) fn fallen_back(&self) -> Vec<usize> {
+    pub(super) fn channels_on_exit_path(&self) -> Vec<usize> {
         (0..CHANNELS)
             .filter(|&channel| self.ioeventfds.are_in_use() && self.carries_words[channel])
             .collect()
@@ -56,7 +56,7 @@ impl Outbox {
     /// Counts `event` and returns its eventfd. Raise that after releasing the device's lock.
     pub(super) fn send(&mut self, event: Event) -> Arc<EventFlag> {
         self.sent += 1;
-        self.observers.tell(Step::Signal(event));
+        self.observers.notify(Step::Signal(event));
         self.peer.signal(event).clone()
     }
 
@@ -71,7 +71,7 @@ impl Outbox {
 
     pub(super) fn set_peer(&mut self, peer: &Peer) -> Result {
         if peer.attachments > 0 {
-            self.observers.tell(Step::Peer(peer.attached));
+            self.observers.notify(Step::Peer(peer.attached));
         }
         self.peer = peer.clone();
         self.rebind()

@@ -34,7 +34,7 @@ pub struct Windows {
 }
 
 impl Windows {
-    fn hold(&self, space: Space, range: &Range<u64>) -> bool {
+    fn contains(&self, space: Space, range: &Range<u64>) -> bool {
         let within = |window: &Range<u64>| window.start <= range.start && range.end <= window.end;
         match space {
             Space::Ports => within(&self.ports),
@@ -135,7 +135,7 @@ impl Root {
         let wanted = |decoder: &Decoder| {
             let start = slots[decoder.slot].config.decoded_address(decoder.bar)?;
             let range = start..start.checked_add(decoder.bar.size)?;
-            self.windows.hold(decoder.bar.space(), &range).then_some(range)
+            self.windows.contains(decoder.bar.space(), &range).then_some(range)
         };
         for decoder in decoders.iter_mut() {
             decoder.remove_unless_at(&bus, wanted(decoder).as_ref())?;

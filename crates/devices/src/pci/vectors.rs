@@ -54,7 +54,7 @@ pub(crate) struct Vectors {
     /// The sources that the device's own enable register lets through.
     enabled: u64,
     /// The sources that were relayed, and whose interrupt has not been sent yet.
-    owed: u64,
+    undelivered: u64,
     /// The sources that were relayed and not consumed since, whether or not they interrupted.
     unconsumed: u64,
     is_quiesced: bool,
@@ -69,7 +69,7 @@ impl Vectors {
             msix: MsixTable::new(count),
             sources: Vec::new(),
             enabled: ALL,
-            owed: 0,
+            undelivered: 0,
             unconsumed: 0,
             is_quiesced: false,
             observer: None,
@@ -87,7 +87,7 @@ impl Vectors {
             }
         };
         self.sources.push(Source { signal, irqfd, taken: 0 });
-        self.rewire()
+        self.update_irqfds()
     }
 
     /// While this is set no source is live, whatever the masks say.
@@ -109,9 +109,12 @@ impl Vectors {
         self.discard(ALL);
         (self.msix, self.enabled) = (state.msix.clone(), state.enabled);
         match self.path {
-            DeliveryPath::Vmm => (self.owed, self.unconsumed) = (state.held, state.unconsumed),
+            DeliveryPath::Vmm => {
+                (self.undelivered, self.unconsumed) = (state.held, state.unconsumed)
+            }
             DeliveryPath::Kernel => {
-                self.each(state.held).for_each(|source| self.sources[source].signal.raise());
+                self.connected_among(state.held)
+                    .for_each(|source| self.sources[source].signal.raise());
             }
         }
         self.set_quiesced(was_quiesced)
@@ -128,10 +131,10 @@ impl Vectors {
 
     /// Drops the waiting signals of `sources` without delivering them.
     pub(crate) fn discard(&mut self, sources: u64) {
-        for source in self.each(self.raised(sources)) {
+        for source in self.connected_among(self.raised(sources)) {
             self.sources[source].signal.take();
         }
-        self.owed &= !sources;
+        self.undelivered &= !sources;
         self.unconsumed &= !sources;
     }
 
@@ -145,16 +148,16 @@ impl Vectors {
 
     /// How many signals of `sources` the VMM has read from their eventfds.
     pub(crate) fn count_taken(&self, sources: u64) -> u64 {
-        self.each(sources).map(|source| self.sources[source].taken).sum()
+        self.connected_among(sources).map(|source| self.sources[source].taken).sum()
     }
 
     /// On the VMM's path, reads the eventfds of `sources`, and delivers or holds each signal.
     pub(crate) fn collect(&mut self, sources: u64) {
         let taken = if self.path == DeliveryPath::Vmm { self.take(sources) } else { 0 };
-        self.owed |= taken;
+        self.undelivered |= taken;
         self.unconsumed |= taken;
         self.deliver();
-        self.tell(RelayResult::Held, taken & self.owed);
+        self.notify(RelayResult::Held, taken & self.undelivered);
     }
 
     pub(crate) fn change(&mut self, change: impl FnOnce(&mut MsixTable)) -> Result {
@@ -175,7 +178,7 @@ impl Vectors {
     pub(crate) fn pending(&mut self) -> u64 {
         let held = self.held(self.enabled);
         let masked = |&source: &usize| self.gate(source) == Gate::Masked;
-        self.vectors_of(set_of(self.each(held).filter(masked)))
+        self.vectors_of(set_of(self.connected_among(held).filter(masked)))
     }
 
     /// Those of `sources` that will interrupt when they go live.
@@ -183,7 +186,7 @@ impl Vectors {
         self.collect(sources);
         match self.path {
             DeliveryPath::Kernel => self.raised(sources & !self.live(sources)),
-            DeliveryPath::Vmm => sources & self.owed,
+            DeliveryPath::Vmm => sources & self.undelivered,
         }
     }
 
@@ -200,16 +203,16 @@ impl Vectors {
             // A live source's eventfd is an irqfd, which only the kernel may read.
             return self.take(sources & !self.live(sources));
         }
-        let held = sources & self.owed;
-        self.tell(RelayResult::Consumed, held);
-        self.owed &= !sources;
+        let held = sources & self.undelivered;
+        self.notify(RelayResult::Consumed, held);
+        self.undelivered &= !sources;
         self.unconsumed &= !sources;
         held
     }
 
     /// Those of `sources` that would interrupt now.
     pub(crate) fn live(&self, sources: u64) -> u64 {
-        set_of(self.each(sources).filter(|&source| self.message(source).is_some()))
+        set_of(self.connected_among(sources).filter(|&source| self.message(source).is_some()))
     }
 
     pub(crate) fn vectors_of(&self, sources: u64) -> u64 {
@@ -221,12 +224,12 @@ impl Vectors {
         self.collect(ALL);
         change(self);
         self.deliver();
-        self.rewire()
+        self.update_irqfds()
     }
 
     /// Attaches the irqfds of the live sources, and detaches the others.
-    fn rewire(&mut self) -> Result {
-        for source in self.each(ALL) {
+    fn update_irqfds(&mut self) -> Result {
+        for source in self.connected_among(ALL) {
             let message = self.message(source);
             if let Some(irqfd) = &mut self.sources[source].irqfd {
                 irqfd.update(&*self.host, message)?;
@@ -238,9 +241,9 @@ impl Vectors {
     /// Sends an interrupt for each relayed signal whose source is live. Sources that share a vector
     /// get one interrupt between them.
     fn deliver(&mut self) {
-        let due = self.live(self.owed);
-        self.tell(RelayResult::Delivered, due);
-        self.owed &= !due;
+        let due = self.live(self.undelivered);
+        self.notify(RelayResult::Delivered, due);
+        self.undelivered &= !due;
         let messages = members(self.vectors_of(due)).filter_map(|it| self.msix.gate(it).msi());
         messages.for_each(|msi| self.host.send(msi));
     }
@@ -258,27 +261,32 @@ impl Vectors {
         if sources == 0 {
             return 0;
         }
-        let raised =
-            EventFlag::raised_among(self.each(sources).map(|it| &*self.sources[it].signal));
-        self.each(sources).enumerate().map(|(nth, source)| (raised >> nth & 1) << source).sum()
+        let raised = EventFlag::raised_among(
+            self.connected_among(sources).map(|it| &*self.sources[it].signal),
+        );
+        self.connected_among(sources)
+            .enumerate()
+            .map(|(nth, source)| (raised >> nth & 1) << source)
+            .sum()
     }
 
     fn take(&mut self, sources: u64) -> u64 {
         // One poll is cheaper than several reads that find nothing.
         let likely = if sources.is_power_of_two() { sources } else { self.raised(sources) };
-        let taken = set_of(self.each(likely).filter(|&it| self.sources[it].signal.take()));
+        let taken =
+            set_of(self.connected_among(likely).filter(|&it| self.sources[it].signal.take()));
         members(taken).for_each(|source| self.sources[source].taken += 1);
         taken
     }
 
-    fn tell(&self, result: RelayResult, sources: u64) {
+    fn notify(&self, result: RelayResult, sources: u64) {
         if let Some(observer) = &self.observer {
             members(sources).for_each(|source| observer(result, source));
         }
     }
 
     /// Those of `sources` that are connected.
-    fn each(&self, sources: u64) -> impl Iterator<Item = usize> + use<> {
+    fn connected_among(&self, sources: u64) -> impl Iterator<Item = usize> + use<> {
         let count = self.sources.len();
         members(sources).take_while(move |&source| source < count)
     }

@@ -48,8 +48,8 @@ impl Transcript {
         bytes
     }
 
-    pub(super) fn read_to(&mut self, place: usize) -> Vec<u8> {
-        self.read(place.saturating_sub(self.read))
+    pub(super) fn read_to(&mut self, position: usize) -> Vec<u8> {
+        self.read(position.saturating_sub(self.read))
     }
 
     /// The last `count` bytes, read or not.

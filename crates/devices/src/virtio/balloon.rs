@@ -53,7 +53,9 @@ impl Backend for VirtioBalloon {
     fn notified(&self) {
         for queue in 0..=REPORTING_QUEUE {
             for request in (0..QUEUE_SIZE).map_while(|_| self.queues.take(queue)) {
-                for &(address, length) in request.room.iter().filter(|_| queue == REPORTING_QUEUE) {
+                for &(address, length) in
+                    request.writable.iter().filter(|_| queue == REPORTING_QUEUE)
+                {
                     let discarded = self.host.discard(address.0, length);
                     self.reported.fetch_add(discarded as u64, Ordering::Relaxed);
                 }

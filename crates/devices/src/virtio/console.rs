@@ -35,14 +35,18 @@ pub struct VirtioConsole {
     name: &'static str,
     /// Control messages that wait for a buffer from the guest. `pump` holds this lock throughout,
     /// which also keeps the data in order.
-    owed: Mutex<VecDeque<Vec<u8>>>,
+    control_replies: Mutex<VecDeque<Vec<u8>>>,
 }
 
 impl VirtioConsole {
     /// The guest finds the port by `name`.
     pub fn new(ram: GuestMemoryMmap, stream: Arc<Stream>, name: &'static str) -> Result<Arc<Self>> {
-        let console =
-            Arc::new(Self { queues: Queues::new(ram, 4)?, stream, name, owed: Mutex::default() });
+        let console = Arc::new(Self {
+            queues: Queues::new(ram, 4)?,
+            stream,
+            name,
+            control_replies: Mutex::default(),
+        });
         console.stream.connect(Arc::downgrade(&console) as _);
         Ok(console)
     }
@@ -64,19 +68,19 @@ impl VirtioConsole {
 
 impl Pump for VirtioConsole {
     fn pump(&self) {
-        let mut owed = self.owed.lock();
+        let mut control_replies = self.control_replies.lock();
         let queues = &self.queues;
         for request in (0..QUEUE_SIZE).map_while(|_| queues.take(CONTROL_TRANSMIT)) {
             if let Some(replies) = self.replies(&request.bytes) {
-                *owed = replies;
+                *control_replies = replies;
             }
             queues.complete(request, &[]);
         }
         while let Some((reply, request)) =
-            owed.front().and_then(|it| Some((it, queues.take(CONTROL_RECEIVE)?)))
+            control_replies.front().and_then(|it| Some((it, queues.take(CONTROL_RECEIVE)?)))
         {
             queues.complete(request, reply);
-            owed.pop_front();
+            control_replies.pop_front();
         }
         for request in
             (0..QUEUE_SIZE).map_while(|_| self.stream.has_room().then(|| queues.take(TRANSMIT))?)
@@ -111,14 +115,14 @@ impl Backend for VirtioConsole {
     }
 
     fn finish_requests(&self) {
-        drop(self.owed.lock());
+        drop(self.control_replies.lock());
     }
 
     fn unsent(&self) -> Vec<Vec<u8>> {
-        self.owed.lock().clone().into()
+        self.control_replies.lock().clone().into()
     }
 
     fn set_unsent(&self, messages: &[Vec<u8>]) {
-        *self.owed.lock() = messages.to_vec().into();
+        *self.control_replies.lock() = messages.to_vec().into();
     }
 }

@@ -30,7 +30,7 @@ const FEATURES_OK: u8 = VIRTIO_CONFIG_S_FEATURES_OK.to_le_bytes()[0];
 
 /// The common configuration registers that only the transport uses.
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Selection {
+struct CommonConfig {
     device_features_half: u32,
     driver_features_half: u32,
     driver_features: [u32; 2],
@@ -44,7 +44,7 @@ pub struct VirtioPci {
     identity: Identity,
     vector_count: u16,
     vectors: Mutex<Vectors>,
-    selection: Mutex<Selection>,
+    common_config: Mutex<CommonConfig>,
 }
 
 impl VirtioPci {
@@ -56,13 +56,13 @@ impl VirtioPci {
         let path = Delivery::choose(Mode::Receive, false).receive;
         let mut vectors = Vectors::new(host, vector_count, path);
         interrupts.iter().try_for_each(|signal| vectors.connect(signal.clone(), || {}))?;
-        let (identity, selection) = (backend.identity(), Mutex::default());
+        let (identity, common_config) = (backend.identity(), Mutex::default());
         Ok(Arc::new(Self {
             backend,
             identity,
             vector_count,
             vectors: Mutex::new(vectors),
-            selection,
+            common_config,
         }))
     }
 
@@ -72,13 +72,13 @@ impl VirtioPci {
 
     /// The common configuration structure, field by field.
     fn common(&self) -> Vec<u8> {
-        let Selection {
+        let CommonConfig {
             device_features_half,
             driver_features_half,
             driver_features,
             config_vector,
             queue,
-        } = *self.selection.lock();
+        } = *self.common_config.lock();
         let state = self.backend.queues().state.lock();
         let offered =
             self.features().checked_shr(device_features_half.saturating_mul(32)).unwrap_or(0);
@@ -112,37 +112,38 @@ impl VirtioPci {
     }
 
     fn write_common(&self, offset: u64, data: &[u8]) {
-        let selection = &mut *self.selection.lock();
+        let common_config = &mut *self.common_config.lock();
         let known = |vector: u16| (vector < self.vector_count).then_some(vector);
         match (offset, data) {
             (0x00, &[a, b, c, d]) => {
-                selection.device_features_half = u32::from_le_bytes([a, b, c, d])
+                common_config.device_features_half = u32::from_le_bytes([a, b, c, d])
             }
             (0x08, &[a, b, c, d]) => {
-                selection.driver_features_half = u32::from_le_bytes([a, b, c, d])
+                common_config.driver_features_half = u32::from_le_bytes([a, b, c, d])
             }
             (0x0c, &[a, b, c, d]) => {
-                if let Some(half) =
-                    selection.driver_features.get_mut(selection.driver_features_half as usize)
+                if let Some(half) = common_config
+                    .driver_features
+                    .get_mut(common_config.driver_features_half as usize)
                 {
                     *half = u32::from_le_bytes([a, b, c, d]);
                 }
             }
-            (0x10, &[a, b]) => selection.config_vector = known(u16::from_le_bytes([a, b])),
+            (0x10, &[a, b]) => common_config.config_vector = known(u16::from_le_bytes([a, b])),
             (0x14, [0]) => {
-                *selection = Selection::default();
+                *common_config = CommonConfig::default();
                 self.backend.queues().reset();
             }
             (0x14, &[status]) => {
-                let [low, high] = selection.driver_features.map(u64::from);
+                let [low, high] = common_config.driver_features.map(u64::from);
                 let agreed = (high << 32 | low) & (VERSION_1 | !self.features()) == VERSION_1;
                 self.backend.queues().state.lock().status =
                     if agreed { status } else { status & !FEATURES_OK };
             }
-            (0x16, &[a, b]) => selection.queue = u16::from_le_bytes([a, b]),
+            (0x16, &[a, b]) => common_config.queue = u16::from_le_bytes([a, b]),
             _ => {
                 let mut state = self.backend.queues().state.lock();
-                let Some((ring, vector)) = state.queues.get_mut(usize::from(selection.queue))
+                let Some((ring, vector)) = state.queues.get_mut(usize::from(common_config.queue))
                 else {
                     return;
                 };
@@ -179,7 +180,7 @@ fn copy_from(structure: &[u8], offset: u64, data: &mut [u8]) {
 /// The transport's registers, the queues' positions, and the interrupts that are held.
 #[derive(Clone, Debug, PartialEq)]
 pub struct VirtioSnapshot {
-    selection: Selection,
+    common_config: CommonConfig,
     queues: QueuesSnapshot,
     vectors: VectorsState,
     unsent: Vec<Vec<u8>>,
@@ -187,7 +188,7 @@ pub struct VirtioSnapshot {
 
 impl Lifecycle for VirtioPci {
     fn reset(&self) -> Result {
-        *self.selection.lock() = Selection::default();
+        *self.common_config.lock() = CommonConfig::default();
         self.backend.queues().reset();
         self.backend.set_unsent(&[]);
         self.vectors.lock().reset()
@@ -212,7 +213,7 @@ impl Snapshot for VirtioPci {
 
     fn save(&self) -> VirtioSnapshot {
         VirtioSnapshot {
-            selection: self.selection.lock().clone(),
+            common_config: self.common_config.lock().clone(),
             queues: self.backend.queues().save(),
             vectors: self.vectors.lock().save(),
             unsent: self.backend.unsent(),
@@ -220,7 +221,7 @@ impl Snapshot for VirtioPci {
     }
 
     fn restore(&self, saved: &VirtioSnapshot) -> Result {
-        self.selection.lock().clone_from(&saved.selection);
+        self.common_config.lock().clone_from(&saved.common_config);
         self.backend.queues().restore(&saved.queues)?;
         self.backend.set_unsent(&saved.unsent);
         self.vectors.lock().restore(&saved.vectors)

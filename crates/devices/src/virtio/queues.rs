@@ -38,7 +38,7 @@ pub(super) struct Request {
     /// The contents of the device-readable buffers.
     pub(super) bytes: Vec<u8>,
     /// The address and length of each device-writable buffer.
-    pub(super) room: Vec<(GuestAddress, usize)>,
+    pub(super) writable: Vec<(GuestAddress, usize)>,
     queue: usize,
     head: u16,
     resets: u64,
@@ -101,14 +101,14 @@ impl Queues {
             state.queues.get_mut(queue).filter(|it| is_running && it.0.is_valid(&self.ram))?;
         let chain = ring.pop_descriptor_chain(&self.ram)?;
         let head = chain.head_index();
-        let (mut readable, mut room) = (Vec::new(), Vec::new());
+        let (mut readable, mut writable) = (Vec::new(), Vec::new());
         for buffer in chain {
-            let list = if buffer.is_write_only() { &mut room } else { &mut readable };
+            let list = if buffer.is_write_only() { &mut writable } else { &mut readable };
             list.push((buffer.addr(), buffer.len() as usize));
         }
         Some(Request {
             bytes: self.gather(&readable).unwrap_or_default(),
-            room,
+            writable,
             queue,
             head,
             resets,
@@ -132,7 +132,7 @@ impl Queues {
             return 0;
         }
         let mut written = 0;
-        for (address, length) in request.room {
+        for (address, length) in request.writable {
             let part = &reply[written..reply.len().min(written + length)];
             if self.ram.write_slice(part, address).is_err() {
                 break;

@@ -25,7 +25,7 @@ pub const MAX_PEERS: u16 = 256;
 const DEFAULT_SHM_SIZE: u64 = 4 << 20;
 /// The wait before retrying after the kernel ran out of a resource. No poll event reports its
 /// return.
-const RETRY: Duration = Duration::from_millis(20);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What a broker hands out.
 #[derive(Clone)]
@@ -80,14 +80,14 @@ impl Broker {
             memory,
             options,
             members: Vec::new(),
-            spare: EventFlag::new().ok(),
+            reserve_fd: EventFlag::new().ok(),
             is_refusing: false,
             retry_at: None,
         };
         let mut clients = Vec::new();
         for _ in 0..count {
             let (ours, theirs) = UnixStream::pair().context("connect to the broker")?;
-            server.seat(ours)?;
+            server.add_client(ours)?;
             clients.push(theirs);
         }
         let count = peers.clone();
@@ -136,7 +136,7 @@ struct Server {
     members: Vec<Member>,
     /// A descriptor held in reserve and closed just before each accept, so that a client can be
     /// accepted and told why it is refused even when the process has no other descriptors left.
-    spare: Option<EventFlag>,
+    reserve_fd: Option<EventFlag>,
     is_refusing: bool,
     retry_at: Option<Instant>,
 }
@@ -150,7 +150,7 @@ impl Server {
                     Err(Errno::AGAIN) => member.is_stalled = true,
                     // Either the client hung up, which the next poll shows, or too many descriptors
                     // are in flight.
-                    Err(_) => self.retry_at = Some(Instant::now() + RETRY),
+                    Err(_) => self.retry_at = Some(Instant::now() + RETRY_INTERVAL),
                     Ok(()) => {}
                 }
             }
@@ -158,7 +158,7 @@ impl Server {
             self.retry_at = None;
             // Handle departures first, so that a client that replaces another gets its ID.
             self.read_clients(&events);
-            self.admit();
+            self.accept_client();
         }
     }
 
@@ -170,11 +170,11 @@ impl Server {
         let mut fds: Vec<_> =
             self.members.iter().map(|it| PollFd::new(&it.stream, interest(it))).collect();
         fds.push(PollFd::new(stop, PollFlags::IN));
-        if let (Some(listener), Some(_)) = (&self.listener, &self.spare) {
+        if let (Some(listener), Some(_)) = (&self.listener, &self.reserve_fd) {
             fds.push(PollFd::new(listener, PollFlags::IN));
         }
         if poll_until(&mut fds, self.retry_at).is_err() {
-            std::thread::sleep(RETRY);
+            std::thread::sleep(RETRY_INTERVAL);
         }
         fds.iter().map(PollFd::revents).collect()
     }
@@ -213,15 +213,16 @@ impl Server {
         }
     }
 
-    fn admit(&mut self) {
+    fn accept_client(&mut self) {
         let Some(listener) = &self.listener else { return };
-        self.spare = None;
+        self.reserve_fd = None;
         let caller = listener.try_accept();
-        self.spare = EventFlag::new().ok();
-        let verdict = caller.transpose().map(|caller| caller.and_then(|stream| self.seat(stream)));
-        if self.spare.is_none() {
-            self.spare = EventFlag::new().ok();
-            self.retry_at = Some(Instant::now() + RETRY);
+        self.reserve_fd = EventFlag::new().ok();
+        let verdict =
+            caller.transpose().map(|caller| caller.and_then(|stream| self.add_client(stream)));
+        if self.reserve_fd.is_none() {
+            self.reserve_fd = EventFlag::new().ok();
+            self.retry_at = Some(Instant::now() + RETRY_INTERVAL);
         }
         match verdict {
             Some(Err(why)) if !std::mem::replace(&mut self.is_refusing, true) => {
@@ -232,7 +233,7 @@ impl Server {
         }
     }
 
-    fn seat(&mut self, stream: UnixStream) -> Result<(), Error> {
+    fn add_client(&mut self, stream: UnixStream) -> Result<(), Error> {
         let refuse = |code: i64, why| {
             let _ = fds::send(&stream, &code.to_le_bytes(), &[]);
             why
@@ -243,7 +244,7 @@ impl Server {
             (0..self.options.vectors).map(|_| EventFlag::new().ok()).collect();
         let vectors =
             vectors.ok_or_else(|| refuse(OUT_OF_DESCRIPTORS, Error::BrokerOutOfDescriptors))?;
-        limit_unread(&stream, vectors.len());
+        limit_send_buffer(&stream, vectors.len());
 
         let mut outbox = Outbox::new(id, self.memory.clone());
         for member in &mut self.members {
@@ -259,7 +260,7 @@ impl Server {
 /// Shrinks a client's send buffer. Descriptors that wait unread in a socket count against the
 /// sender's RLIMIT_NOFILE, so each client gets only a share of that limit, but always enough for
 /// one join.
-fn limit_unread(stream: &UnixStream, vectors: usize) {
+fn limit_send_buffer(stream: &UnixStream, vectors: usize) {
     const BYTES_PER_MESSAGE: usize = 512;
     let limit =
         rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);

@@ -16,7 +16,7 @@ use crate::socket::{MAGIC, connect};
 use crate::{Error, JoinDeadline, SharedMemory, fds};
 
 /// How long to wait for a server that is still starting, or for our first vector.
-const GRACE: Duration = Duration::from_secs(2);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// The most messages to read before checking again whether to stop.
 const BATCH: usize = 1024;
 
@@ -26,7 +26,7 @@ pub type Peers = BTreeMap<u16, Vec<Arc<EventFlag>>>;
 type Observer = Box<dyn FnMut(Result<&Peers, Error>) + Send>;
 
 /// Cuts the server's stream into messages, however it was split.
-struct Messages {
+struct MessageReader {
     stream: Arc<UnixStream>,
     bytes: [u8; 8],
     filled: usize,
@@ -34,7 +34,7 @@ struct Messages {
     has_ended: bool,
 }
 
-impl Messages {
+impl MessageReader {
     fn try_next(&mut self) -> Result<Option<(i64, Option<OwnedFd>)>, Error> {
         while self.filled < self.bytes.len() && !self.has_ended {
             match fds::receive(&self.stream, &mut self.bytes[self.filled..], &mut self.fds, 1)? {
@@ -61,7 +61,7 @@ impl Messages {
 }
 
 struct Inbound {
-    messages: Messages,
+    messages: MessageReader,
     observer: Option<Observer>,
     /// A failure that came while there was no observer. The next observer gets it.
     failure: Option<Error>,
@@ -83,7 +83,7 @@ impl Client {
     /// Joins with up to `vectors` vectors. A thread follows the server until the connection is dropped.
     pub fn join(path: &Path, vectors: u16, deadline: JoinDeadline) -> Result<Connection, Error> {
         check_vectors(vectors)?;
-        Self::over(reach(path, deadline)?, vectors, deadline)
+        Self::over(connect_with_retry(path, deadline)?, vectors, deadline)
     }
 
     /// As [`Self::join`], over a connection to the server that exists already.
@@ -93,7 +93,7 @@ impl Client {
         deadline: JoinDeadline,
     ) -> Result<Connection, Error> {
         let stream = Arc::new(stream);
-        let mut messages = Messages {
+        let mut messages = MessageReader {
             stream: stream.clone(),
             bytes: [0; 8],
             filled: 0,
@@ -113,7 +113,7 @@ impl Client {
         // The server sends our own vectors last, so once the first arrives we know every earlier
         // peer.
         while client.catch_up() && !client.peers.read().contains_key(&id) {
-            match deadline.at_most(GRACE).wait(Some(stream.as_fd()), "its vectors") {
+            match deadline.at_most(STARTUP_TIMEOUT).wait(Some(stream.as_fd()), "its vectors") {
                 Err(Error::Silent(_)) => break,
                 waited => waited?,
             }
@@ -202,10 +202,10 @@ impl Client {
     /// Applies the messages that the server has sent. Returns false once the connection has ended.
     fn catch_up(&self) -> bool {
         let Inbound { messages, observer, failure } = &mut *self.inbound.lock();
-        let mut news =
+        let mut batch =
             std::iter::from_fn(|| messages.try_next().transpose()).take(BATCH).peekable();
-        if news.peek().is_some() {
-            let applied = news.try_for_each(|message| self.apply(message?));
+        if batch.peek().is_some() {
+            let applied = batch.try_for_each(|message| self.apply(message?));
             messages.has_ended |= applied.is_err();
             let peers = self.peers.read();
             match observer {
@@ -242,14 +242,14 @@ impl Client {
     }
 }
 
-fn reach(path: &Path, deadline: JoinDeadline) -> Result<UnixStream, Error> {
-    let briefly = deadline.at_most(GRACE);
+fn connect_with_retry(path: &Path, deadline: JoinDeadline) -> Result<UnixStream, Error> {
+    let startup_deadline = deadline.at_most(STARTUP_TIMEOUT);
     loop {
         match connect(path)? {
             Ok(stream) => return Ok(stream),
             Err(Errno::AGAIN) => deadline.wait(None, "the ivshmem server")?,
             Err(Errno::NOENT | Errno::CONNREFUSED) => {
-                briefly.wait(None, "an ivshmem server; start `tandem broker` there")?
+                startup_deadline.wait(None, "an ivshmem server; start `tandem broker` there")?
             }
             Err(errno) => Err(errno).context("connect to the socket")?,
         }
@@ -258,7 +258,7 @@ fn reach(path: &Path, deadline: JoinDeadline) -> Result<UnixStream, Error> {
 
 /// Reads the server's first three messages, and returns our ID and the shared memory.
 fn read_opening(
-    messages: &mut Messages,
+    messages: &mut MessageReader,
     deadline: JoinDeadline,
 ) -> Result<(u16, SharedMemory), Error> {
     match messages.next(deadline)?.0 {

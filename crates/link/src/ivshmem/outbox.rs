@@ -16,10 +16,10 @@ type Descriptor = Arc<dyn AsFd + Send + Sync>;
 pub(super) struct Outbox {
     /// The first three messages: the version, the client's ID and the memory.
     opening: VecDeque<(i64, Option<Descriptor>)>,
-    news: VecDeque<News>,
+    updates: VecDeque<PeerUpdate>,
 }
 
-enum News {
+enum PeerUpdate {
     Joined { id: u16, vectors: Arc<[EventFlag]>, sent: usize },
     Left(u16),
 }
@@ -27,32 +27,36 @@ enum News {
 impl Outbox {
     pub(super) fn new(id: u16, memory: Descriptor) -> Self {
         let opening = [(super::VERSION, None), (id.into(), None), (super::MEMORY, Some(memory))];
-        Self { opening: opening.into(), news: VecDeque::new() }
+        Self { opening: opening.into(), updates: VecDeque::new() }
     }
 
     pub(super) fn joined(&mut self, id: u16, vectors: Arc<[EventFlag]>) {
-        self.news.push_back(News::Joined { id, vectors, sent: 0 });
+        self.updates.push_back(PeerUpdate::Joined { id, vectors, sent: 0 });
     }
 
     /// Queues the departure of `peer`, unless none of its arrival has been sent yet: then the
     /// client is told of neither.
     pub(super) fn left(&mut self, peer: u16) {
         let arrival = self
-            .news
+            .updates
             .iter()
-            .position(|news| matches!(news, News::Joined { id, .. } if *id == peer));
+            .position(|update| matches!(update, PeerUpdate::Joined { id, .. } if *id == peer));
         if !matches!(
-            arrival.and_then(|at| self.news.remove(at)),
-            Some(News::Joined { sent: 0, .. })
+            arrival.and_then(|at| self.updates.remove(at)),
+            Some(PeerUpdate::Joined { sent: 0, .. })
         ) {
-            self.news.push_back(News::Left(peer));
+            self.updates.push_back(PeerUpdate::Left(peer));
         }
     }
 
     /// Answers the restart of this client, whose ID is `id`.
     pub(super) fn confirm_restart(&mut self, id: u16) {
-        if !self.news.iter().any(|news| matches!(news, News::Left(left) if *left == id)) {
-            self.news.push_back(News::Left(id));
+        if !self
+            .updates
+            .iter()
+            .any(|update| matches!(update, PeerUpdate::Left(left) if *left == id))
+        {
+            self.updates.push_back(PeerUpdate::Left(id));
         }
     }
 
@@ -62,17 +66,17 @@ impl Outbox {
             fds::send(stream, &value.to_le_bytes(), fd.as_ref().map(|fd| fd.as_fd()).as_slice())?;
             self.opening.pop_front();
         }
-        while let Some(news) = self.news.front_mut() {
-            match news {
-                News::Left(id) => fds::send(stream, &i64::from(*id).to_le_bytes(), &[])?,
-                News::Joined { id, vectors, sent } => {
+        while let Some(update) = self.updates.front_mut() {
+            match update {
+                PeerUpdate::Left(id) => fds::send(stream, &i64::from(*id).to_le_bytes(), &[])?,
+                PeerUpdate::Joined { id, vectors, sent } => {
                     for vector in &vectors[*sent..] {
                         fds::send(stream, &i64::from(*id).to_le_bytes(), &[vector.as_fd()])?;
                         *sent += 1;
                     }
                 }
             }
-            self.news.pop_front();
+            self.updates.pop_front();
         }
         Ok(())
     }

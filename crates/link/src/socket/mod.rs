@@ -15,16 +15,16 @@ use std::time::{Duration, Instant};
 use tandem_os::{Context, EventFlag, await_readable};
 
 use crate::{End, Error, Membership, Request, check_shm_size};
-use path::{Found, SocketPath, Spare};
+use path::{PathState, ReserveFd, SocketPath};
 pub use private::{PrivateListener, connect_private};
 
 pub(crate) use wire::MAGIC;
 
 /// How long either end waits for the other to speak during a join.
-const SILENCE: Duration = Duration::from_secs(10);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The pause between two attempts. The path's lock is held for about this long.
-const MOMENT: Duration = Duration::from_micros(200);
+const RETRY_INTERVAL: Duration = Duration::from_micros(200);
 
 /// When to give up a join.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +36,7 @@ pub struct JoinDeadline<'a> {
 impl<'a> JoinDeadline<'a> {
     /// Waits for the usual ten seconds, but not past `deadline` or after one of `stops` is raised.
     pub fn new(deadline: Option<Instant>, stops: &'a [Arc<EventFlag>]) -> Self {
-        let usual = Instant::now() + SILENCE;
+        let usual = Instant::now() + JOIN_TIMEOUT;
         Self { deadline: deadline.map_or(usual, |at| at.min(usual)), stops }
     }
 
@@ -47,8 +47,8 @@ impl<'a> JoinDeadline<'a> {
     /// Waits for `fd` to be readable, or for one retry interval if there is none. `awaited` names
     /// what we wait for in the timeout error.
     pub(crate) fn wait(&self, fd: Option<BorrowedFd>, awaited: &'static str) -> Result<(), Error> {
-        let moment = Instant::now() + MOMENT;
-        let until = if fd.is_some() { self.deadline } else { moment };
+        let retry_at = Instant::now() + RETRY_INTERVAL;
+        let until = if fd.is_some() { self.deadline } else { retry_at };
         await_readable(self.stops.iter().map(AsFd::as_fd).chain(fd), Some(until))
             .context("wait")?;
         if self.stops.iter().any(|stop| stop.is_raised()) {
@@ -69,15 +69,15 @@ pub(crate) fn connect(path: &Path) -> Result<rustix::io::Result<UnixStream>, Err
 /// Takes a free end of the link at `path`, making the link if nobody is on it. A thread serves
 /// the socket until the membership is dropped.
 pub fn join(path: &Path, request: Request, deadline: JoinDeadline) -> Result<Membership, Error> {
-    take_seat(path, request, None, deadline)
+    join_as(path, request, None, deadline)
 }
 
 /// Joins on the side of `former` again after a restart. `former` must have left the link.
 pub fn rejoin(path: &Path, former: &End, deadline: JoinDeadline) -> Result<Membership, Error> {
-    take_seat(path, former.same_seat(), Some(former), deadline)
+    join_as(path, former.rejoin_request(), Some(former), deadline)
 }
 
-fn take_seat(
+fn join_as(
     path: &Path,
     request: Request,
     former: Option<&End>,
@@ -87,17 +87,17 @@ fn take_seat(
     let path = SocketPath::new(path)?;
     loop {
         match path.connect_or_listen(deadline)? {
-            Found::Nobody(listener) => {
+            PathState::Listening(listener) => {
                 return server::start(End::first(request, former)?, listener, None);
             }
-            Found::Somebody(stream) => {
+            PathState::Connected(stream) => {
                 let answer = newcomer::ask(&stream, request, former.is_some(), deadline)?;
-                if let Some((seat, listener)) = answer {
-                    let listener = path.listener(listener, Spare::new()?);
-                    return server::start(End::second(seat)?, listener, Some(stream));
+                if let Some((resources, listener)) = answer {
+                    let listener = path.listener(listener, ReserveFd::new()?);
+                    return server::start(End::second(resources)?, listener, Some(stream));
                 }
             }
-            Found::Crowd => {}
+            PathState::BacklogFull => {}
         }
         deadline.wait(None, "the program that listens there to take this end in")?;
     }

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use super::JoinDeadline;
 use super::wire::{self, DESCRIPTORS, Message};
-use crate::end::Seat;
+use crate::end::EndResources;
 use crate::fds::{receive, send};
 use crate::{Error, Request};
 
@@ -16,7 +16,7 @@ pub(super) fn ask(
     request: Request,
     is_restart: bool,
     deadline: JoinDeadline,
-) -> Result<Option<(Seat, OwnedFd)>, Error> {
+) -> Result<Option<(EndResources, OwnedFd)>, Error> {
     wire::check_user(stream)?;
     // Ignore a failure: if the other end has hung up, what it sent before that tells us why.
     let _ =

@@ -19,13 +19,13 @@ use crate::Error;
 const BACKLOG: i32 = 128;
 
 /// What [`SocketPath::connect_or_listen`] found at the path.
-pub(super) enum Found {
+pub(super) enum PathState {
     /// Nobody was listening, so this end now listens there.
-    Nobody(Listener),
+    Listening(Listener),
     /// Another process listens there, and this is the connection to it.
-    Somebody(UnixStream),
+    Connected(UnixStream),
     /// Another process listens there, but its accept backlog is full.
-    Crowd,
+    BacklogFull,
 }
 
 /// A socket's path. It is absolute, so that changing the working folder does not affect it.
@@ -37,21 +37,21 @@ impl SocketPath {
         Ok(Self(std::path::absolute(path).context("resolve the path")?))
     }
 
-    pub(super) fn connect_or_listen(&self, deadline: JoinDeadline) -> Result<Found, Error> {
+    pub(super) fn connect_or_listen(&self, deadline: JoinDeadline) -> Result<PathState, Error> {
         if self.0.metadata().is_ok_and(|file| !file.file_type().is_socket()) {
             return Err(Error::NotASocket);
         }
-        let spare = Spare::new()?;
+        let reserve_fd = ReserveFd::new()?;
         let _lock = PathLock::take(&self.0, deadline)?;
         match self.connect() {
-            Ok(stream) => return Ok(Found::Somebody(stream)),
-            Err(Errno::AGAIN) => return Ok(Found::Crowd),
+            Ok(stream) => return Ok(PathState::Connected(stream)),
+            Err(Errno::AGAIN) => return Ok(PathState::BacklogFull),
             Err(Errno::PROTOTYPE) => return Err(Error::NotAMailbox),
             Err(Errno::NOENT | Errno::CONNREFUSED) => self.remove_stale()?,
             Err(errno) => Err(errno).context("connect to the socket")?,
         }
         match self.listen() {
-            Ok(socket) => Ok(Found::Nobody(self.listener(socket, spare))),
+            Ok(socket) => Ok(PathState::Listening(self.listener(socket, reserve_fd))),
             Err(errno @ (Errno::OPNOTSUPP | Errno::NXIO | Errno::PERM)) => {
                 Err(errno).context("make a socket on this file system (try one in $TMPDIR)")?
             }
@@ -61,8 +61,8 @@ impl SocketPath {
 
     /// Wraps `socket`, which is bound to this path, so that the path is cleaned up when it is
     /// dropped.
-    pub(super) fn listener(&self, socket: OwnedFd, spare: Spare) -> Listener {
-        Listener { socket, _spare: spare, _cleaner: Cleaner(self.clone()) }
+    pub(super) fn listener(&self, socket: OwnedFd, reserve_fd: ReserveFd) -> Listener {
+        Listener { socket, _reserve_fd: reserve_fd, _cleaner: Cleaner(self.clone()) }
     }
 
     pub(super) fn connect(&self) -> rustix::io::Result<UnixStream> {
@@ -115,7 +115,7 @@ fn new_socket() -> rustix::io::Result<OwnedFd> {
 pub(super) struct Listener {
     // Declared first so that it is closed first. Otherwise the cleaner would find it listening.
     socket: OwnedFd,
-    _spare: Spare,
+    _reserve_fd: ReserveFd,
     _cleaner: Cleaner,
 }
 
@@ -135,9 +135,9 @@ impl AsFd for Listener {
 
 /// A descriptor held in reserve. The cleaner needs two even if the process has run out, and gets
 /// them from closing the listening socket and this one.
-pub(super) struct Spare(#[expect(dead_code)] EventFlag);
+pub(super) struct ReserveFd(#[expect(dead_code)] EventFlag);
 
-impl Spare {
+impl ReserveFd {
     pub(super) fn new() -> Result<Self, Error> {
         Ok(Self(EventFlag::new()?))
     }

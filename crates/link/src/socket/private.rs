@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::net::SocketFlags;
 use tandem_os::{Context, EventFlag, await_readable};
 
-use super::path::{Found, Listener, SocketPath};
+use super::path::{Listener, PathState, SocketPath};
 use super::{JoinDeadline, wire};
 use crate::Error;
 
@@ -19,7 +19,7 @@ impl PrivateListener {
     /// Listens at `path`.
     pub fn bind(path: &Path) -> Result<Self, Error> {
         match SocketPath::new(path)?.connect_or_listen(JoinDeadline::new(None, &[])) {
-            Ok(Found::Nobody(listener)) => Ok(Self(listener)),
+            Ok(PathState::Listening(listener)) => Ok(Self(listener)),
             Ok(_) | Err(Error::NotAMailbox) => Err(Error::InUse),
             Err(error) => Err(error),
         }

@@ -14,13 +14,13 @@ use rustix::net::SocketFlags;
 use tandem_os::{Context, EventFlag, Worker, await_readable, poll_until};
 
 use super::path::Listener;
-use super::{SILENCE, wire};
+use super::{JOIN_TIMEOUT, wire};
 use crate::{End, Error, Membership, Refusal, Request};
 
 /// How long a third end waits before it is refused, in case the current peer has just died.
-const GRACE: Duration = Duration::from_secs(1);
+const REFUSAL_DELAY: Duration = Duration::from_secs(1);
 /// How long a newcomer may take to confirm an offer. One that was merely slow then asks again.
-const INVITATION: Duration = Duration::from_secs(3);
+const OFFER_TIMEOUT: Duration = Duration::from_secs(3);
 /// The most connections that are served at once. Further ones wait in the accept backlog.
 const MAX_CALLERS: usize = 64;
 
@@ -34,14 +34,14 @@ pub(super) fn start(
     let server = Server {
         end: end.clone(),
         listener,
-        rest_until: None,
+        accept_paused_until: None,
         other: older.map(|stream| (Role::Older, stream)),
         callers: Vec::new(),
     };
     // A hostile peer shares the listening socket's flags and can make `accept` block. `Worker` does
     // not wait for ever on a stuck thread.
     let worker =
-        Worker::spawn("tandem-link", tandem_os::Role::Socket, move |leave| server.run(leave))?;
+        Worker::spawn("tandem-link", tandem_os::Role::Socket, move |stop| server.run(stop))?;
     Ok(Membership::new(end, move || drop(worker)))
 }
 
@@ -51,7 +51,7 @@ enum Role {
     /// It joined before this end.
     Older,
     /// It was offered the free side, and must confirm before this deadline.
-    Invited(Instant),
+    Offered(Instant),
     /// It joined after this end.
     Younger,
 }
@@ -60,56 +60,56 @@ struct Server {
     end: Arc<End>,
     listener: Listener,
     /// No accepts until this time. After a failed `accept`, trying again at once would spin.
-    rest_until: Option<Instant>,
+    accept_paused_until: Option<Instant>,
     other: Option<(Role, UnixStream)>,
     callers: Vec<Caller>,
 }
 
 impl Server {
-    fn run(mut self, leave: &EventFlag) {
-        while !leave.is_raised() {
+    fn run(mut self, stop: &EventFlag) {
+        while !stop.is_raised() {
             self.check_other();
             self.accept();
             for caller in std::mem::take(&mut self.callers) {
                 let waiting = self.serve(caller);
                 self.callers.extend(waiting);
             }
-            if let Err(error) = self.wait(leave) {
+            if let Err(error) = self.wait(stop) {
                 return self.end.fail(error);
             }
         }
     }
 
-    fn wait(&self, leave: &EventFlag) -> Result<(), Error> {
-        let mut fds = vec![leave.as_fd()];
+    fn wait(&self, stop: &EventFlag) -> Result<(), Error> {
+        let mut fds = vec![stop.as_fd()];
         fds.extend(self.other.as_ref().map(|(_, stream)| stream.as_fd()));
         fds.extend(self.accepts().then(|| self.listener.as_fd()));
         fds.extend(self.callers.iter().filter(|c| c.request.is_none()).map(|c| c.stream.as_fd()));
         let deadlines = self.callers.iter().map(|c| c.deadline);
-        let deadline = deadlines.chain(self.rest_until).chain(self.invitation_ends()).min();
+        let deadline = deadlines.chain(self.accept_paused_until).chain(self.offer_deadline()).min();
         Ok(await_readable(fds, deadline).context("wait on the socket")?)
     }
 
-    fn invitation_ends(&self) -> Option<Instant> {
-        if let Some((Role::Invited(until), _)) = self.other { Some(until) } else { None }
+    fn offer_deadline(&self) -> Option<Instant> {
+        if let Some((Role::Offered(until), _)) = self.other { Some(until) } else { None }
     }
 
     fn check_other(&mut self) {
-        let invited_until = self.invitation_ends();
+        let offered_until = self.offer_deadline();
         let Some((role, stream)) = &mut self.other else { return };
         // This version sends nothing after the join. Extra bytes are ignored, so that a later
         // version can.
         match read(stream, &mut [0; 64]) {
-            None if invited_until.is_some() => self.other = None,
+            None if offered_until.is_some() => self.other = None,
             None => {
                 self.other = None;
                 self.end.peer_left();
             }
-            Some(1..) if invited_until.is_some() => {
+            Some(1..) if offered_until.is_some() => {
                 *role = Role::Younger;
                 self.end.peer_arrived();
             }
-            Some(_) if invited_until.is_some_and(|until| until <= Instant::now()) => {
+            Some(_) if offered_until.is_some_and(|until| until <= Instant::now()) => {
                 let _ = stream.shutdown(Shutdown::Both);
                 self.other = None;
             }
@@ -120,11 +120,11 @@ impl Server {
     fn accepts(&self) -> bool {
         !matches!(self.other, Some((Role::Older, _)))
             && self.callers.len() < MAX_CALLERS
-            && self.rest_until.is_none()
+            && self.accept_paused_until.is_none()
     }
 
     fn accept(&mut self) {
-        self.rest_until.take_if(|until| *until <= Instant::now());
+        self.accept_paused_until.take_if(|until| *until <= Instant::now());
         if !self.accepts() {
             return;
         }
@@ -137,16 +137,16 @@ impl Server {
         {
             Ok(socket) => self.callers.extend(Caller::greet(socket.into())),
             Err(Errno::INTR) => {}
-            Err(_) => self.rest_until = Some(Instant::now() + Duration::from_millis(100)),
+            Err(_) => self.accept_paused_until = Some(Instant::now() + Duration::from_millis(100)),
         }
     }
 
     /// Takes a caller as far as it can go now, and returns it if it has to wait.
     fn serve(&mut self, mut caller: Caller) -> Option<Caller> {
-        caller.listen()?;
+        caller.read_request()?;
         // An offer may still lapse, so nobody is refused while the side is only on offer.
-        if let Some(until) = self.invitation_ends() {
-            caller.deadline = caller.deadline.max(until + GRACE);
+        if let Some(until) = self.offer_deadline() {
+            caller.deadline = caller.deadline.max(until + REFUSAL_DELAY);
         }
         let in_time = Instant::now() < caller.deadline;
         let verdict = match caller.request {
@@ -158,9 +158,9 @@ impl Server {
         };
         // If the answer cannot be sent, the caller has gone and is dropped.
         match verdict {
-            Ok(seat) => {
-                wire::send_seat(&caller.stream, &seat, self.listener.as_fd()).ok()?;
-                self.other = Some((Role::Invited(Instant::now() + INVITATION), caller.stream));
+            Ok(resources) => {
+                wire::send_welcome(&caller.stream, &resources, self.listener.as_fd()).ok()?;
+                self.other = Some((Role::Offered(Instant::now() + OFFER_TIMEOUT), caller.stream));
             }
             Err(refusal) => wire::send_refusal(&caller.stream, refusal).ok()?,
         }
@@ -184,7 +184,7 @@ impl Drop for Server {
 /// An accepted connection that has been neither admitted nor refused yet.
 struct Caller {
     stream: UnixStream,
-    heard: [wire::Message; 2],
+    received: [wire::Message; 2],
     filled: usize,
     /// The request once it is complete, and whether the caller has restarted.
     request: Option<(Request, bool)>,
@@ -195,19 +195,20 @@ impl Caller {
     fn greet(stream: UnixStream) -> Option<Self> {
         wire::check_user(&stream).ok()?;
         crate::fds::send(&stream, &wire::greeting(), &[]).ok()?;
-        let deadline = Instant::now() + SILENCE;
-        Some(Self { stream, heard: Default::default(), filled: 0, request: None, deadline })
+        let deadline = Instant::now() + JOIN_TIMEOUT;
+        Some(Self { stream, received: Default::default(), filled: 0, request: None, deadline })
     }
 
     /// Reads more of the request. Returns `None` if the caller hung up or is not a mailbox of our
     /// version.
-    fn listen(&mut self) -> Option<()> {
+    fn read_request(&mut self) -> Option<()> {
         if self.request.is_none() {
-            self.filled += read(&self.stream, &mut self.heard.as_flattened_mut()[self.filled..])?;
-            wire::check_greeting(&self.heard.as_flattened()[..self.filled]).ok()?;
-            if self.filled == size_of_val(&self.heard) {
-                self.request = Some(wire::decode_request(&self.heard[1]));
-                self.deadline = Instant::now() + GRACE;
+            self.filled +=
+                read(&self.stream, &mut self.received.as_flattened_mut()[self.filled..])?;
+            wire::check_greeting(&self.received.as_flattened()[..self.filled]).ok()?;
+            if self.filled == size_of_val(&self.received) {
+                self.request = Some(wire::decode_request(&self.received[1]));
+                self.deadline = Instant::now() + REFUSAL_DELAY;
             }
         }
         Some(())

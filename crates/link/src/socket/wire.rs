@@ -8,7 +8,7 @@ use rustix::io;
 use rustix::net::sockopt;
 use tandem_os::Context;
 
-use crate::end::{Seat, signals};
+use crate::end::{EndResources, signals};
 use crate::fds::{adopt_eventfd, send};
 use crate::memory::Words;
 use crate::{EVENTS, Error, Refusal, Request, SharedMemory, Side, check_shm_size};
@@ -83,10 +83,14 @@ pub(super) fn send_refusal(stream: &UnixStream, refusal: Refusal) -> io::Result<
     send(stream, &message, &[])
 }
 
-pub(super) fn send_seat(stream: &UnixStream, seat: &Seat, listener: BorrowedFd) -> io::Result<()> {
-    let mut fds = vec![listener, seat.memory.as_fd(), seat.words.0.as_fd()];
-    fds.extend(seat.incoming.iter().chain(&seat.outgoing).map(|signal| signal.as_fd()));
-    send(stream, &pack(seat.memory.size().to_le_bytes(), seat.side as u32, WELCOME), &fds)
+pub(super) fn send_welcome(
+    stream: &UnixStream,
+    resources: &EndResources,
+    listener: BorrowedFd,
+) -> io::Result<()> {
+    let mut fds = vec![listener, resources.memory.as_fd(), resources.words.0.as_fd()];
+    fds.extend(resources.incoming.iter().chain(&resources.outgoing).map(|signal| signal.as_fd()));
+    send(stream, &pack(resources.memory.size().to_le_bytes(), resources.side as u32, WELCOME), &fds)
 }
 
 /// Checks everything that the peer claims in its answer, and returns this end's resources and the
@@ -95,7 +99,7 @@ pub(super) fn decode_verdict(
     message: &Message,
     fds: Vec<OwnedFd>,
     request: Request,
-) -> Result<(Seat, OwnedFd), Error> {
+) -> Result<(EndResources, OwnedFd), Error> {
     let (size, side, verdict) = unpack(message);
     let size = u64::from_le_bytes(size);
     let side = match (verdict, Side::from_index(side), request.shm_size) {
@@ -120,14 +124,14 @@ pub(super) fn decode_verdict(
     }
     let mut eventfds = eventfds.into_iter().map(adopt_eventfd);
     let mut next = || eventfds.next().expect("the descriptors were counted");
-    let seat = Seat {
+    let resources = EndResources {
         side,
         memory: Arc::new(SharedMemory::adopt(memory, size)?),
         words: Arc::new(Words::adopt(words)?),
         incoming: signals(&mut next)?,
         outgoing: signals(&mut next)?,
     };
-    Ok((seat, listener))
+    Ok((resources, listener))
 }
 
 /// Fails unless the process at the other end runs as our user.

@@ -20,7 +20,7 @@ const RING_BYTES: usize = 64 << 10;
 const DRAIN_EVERY: Duration = Duration::from_millis(50);
 /// KVM has at most 64 faults in flight for each vCPU. If this many seem unfinished, their
 /// completion records were lost.
-const MOST_IN_FLIGHT: usize = 8192;
+const MAX_IN_FLIGHT: usize = 8192;
 
 /// The page faults for which the guest had to wait for the host's swap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -109,7 +109,7 @@ impl FaultClock {
             let wait = |(token, at): (u64, u64)| Some(at.saturating_sub(began.remove(&token)?));
             ended.into_iter().filter_map(wait).for_each(|wait| faults.add(wait));
         }
-        if began.len() > MOST_IN_FLIGHT {
+        if began.len() > MAX_IN_FLIGHT {
             began.clear();
         }
         Some(faults.clone())

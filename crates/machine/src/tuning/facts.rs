@@ -70,7 +70,7 @@ impl HostFacts {
     }
 
     #[cfg(test)]
-    pub(super) fn made_up(spare_cpus: usize, memory: u64) -> Self {
+    pub(super) fn fake(spare_cpus: usize, memory: u64) -> Self {
         Self {
             is_hardware: true,
             can_set_halt_poll: true,
@@ -90,11 +90,11 @@ fn read(path: &str) -> String {
 fn spare_cpus() -> usize {
     // The fourth field of /proc/loadavg counts the runnable tasks, including this one. Our parent
     // may still be running for a moment, so take the lowest of three samples.
-    let look = |_| {
+    let sample = |_| {
         std::thread::sleep(std::time::Duration::from_micros(300));
         read("/proc/loadavg").split([' ', '/']).nth(3)?.parse::<usize>().ok()
     };
-    let running = (0..3).filter_map(look).min();
+    let running = (0..3).filter_map(sample).min();
     let online = read("/proc/stat").lines().skip(1).filter(|it| it.starts_with("cpu")).count();
     let allowed = std::thread::available_parallelism().map_or(0, usize::from);
     running.map_or(0, |running| (online + 1).saturating_sub(running).min(allowed))

@@ -33,12 +33,12 @@ pub(crate) fn decide(
     let Needs { cpus, memory, has_busy_event_loop } = needs;
     check(request, host).map_err(Error::config)?;
     let (vcpus, event_loop) = request.pinned_cpus().split_at(cpus.min(request.pinned_cpus().len()));
-    let is_quick = request.low_latency;
-    let not_dedicated = is_quick.then(|| why_not_dedicated(request, needs, host)).flatten();
-    let is_dedicated = is_quick && not_dedicated.is_none();
-    let has_room = is_quick && host.available_memory().is_some_and(|free| free / 4 >= memory);
+    let is_low_latency = request.low_latency;
+    let not_dedicated = is_low_latency.then(|| why_not_dedicated(request, needs, host)).flatten();
+    let is_dedicated = is_low_latency && not_dedicated.is_none();
+    let has_room = is_low_latency && host.available_memory().is_some_and(|free| free / 4 >= memory);
     let prefault = request.prefault.unwrap_or(has_room);
-    let longer_poll = (is_quick && host.can_set_halt_poll).then_some(LOW_LATENCY_HALT_POLL);
+    let longer_poll = (is_low_latency && host.can_set_halt_poll).then_some(LOW_LATENCY_HALT_POLL);
 
     let mut tuning = Tuning::default();
     tuning.vcpu_cpus = vcpus.iter().cycle().take(cpus).copied().collect();
@@ -51,10 +51,10 @@ pub(crate) fn decide(
     tuning.huge_pages = request.huge_pages.or((has_room && host.has_huge_pages()).then_some(true));
     tuning.poll_events = request
         .poll_events
-        .unwrap_or_else(|| is_quick && has_busy_event_loop && host.spare_cpus() > cpus);
+        .unwrap_or_else(|| is_low_latency && has_busy_event_loop && host.spare_cpus() > cpus);
     tuning.lock_shm = request.lock_shm;
     tuning.async_pf = request.async_pf.unwrap_or(host.has_async_pf);
-    tuning.balloon = request.balloon.unwrap_or(!is_quick && !prefault);
+    tuning.balloon = request.balloon.unwrap_or(!is_low_latency && !prefault);
     tuning.not_dedicated = not_dedicated;
     Ok(tuning)
 }
@@ -146,14 +146,14 @@ mod tests {
 
     #[test]
     fn a_guest_polls_only_on_hardware_with_a_pin_and_a_cpu_to_spare() {
-        let (idle, cpu) = (HostFacts::made_up(8, 4 * GIB), this_cpu());
+        let (idle, cpu) = (HostFacts::fake(8, 4 * GIB), this_cpu());
         let chosen = low_latency(&[cpu], &idle);
         assert!(chosen.guest_halt_poll && !chosen.idle_exits && !chosen.poll_events);
         for (pin, host, why) in [
             (&[][..], &idle, "pinned"),
             (&[cpu, cpu], &idle, "pinned"),
-            (&[cpu], &HostFacts::made_up(0, 4 * GIB), "no CPU to spare"),
-            (&[cpu], &HostFacts { is_hardware: false, ..HostFacts::made_up(8, GIB) }, "hardware"),
+            (&[cpu], &HostFacts::fake(0, 4 * GIB), "no CPU to spare"),
+            (&[cpu], &HostFacts { is_hardware: false, ..HostFacts::fake(8, GIB) }, "hardware"),
         ] {
             let chosen = low_latency(pin, host);
             assert!(!chosen.guest_halt_poll && chosen.idle_exits && !chosen.poll_events);
@@ -170,22 +170,22 @@ mod tests {
         };
         for (spare_cpus, polls) in [(1, false), (2, true)] {
             let needs = Needs { has_busy_event_loop: true, ..NEEDS };
-            let chosen = decide(&request, needs, &HostFacts::made_up(spare_cpus, GIB)).unwrap();
+            let chosen = decide(&request, needs, &HostFacts::fake(spare_cpus, GIB)).unwrap();
             assert_eq!((chosen.poll_events, chosen.guest_halt_poll), (polls, false));
         }
     }
 
     #[test]
     fn memory_is_taken_up_front_only_where_there_is_plenty() {
-        let plenty = low_latency(&[], &HostFacts::made_up(8, 4 * GIB));
+        let plenty = low_latency(&[], &HostFacts::fake(8, 4 * GIB));
         assert!(plenty.prefault && plenty.huge_pages == Some(true) && !plenty.balloon);
-        let scarce = low_latency(&[], &HostFacts::made_up(8, 3 * GIB));
+        let scarce = low_latency(&[], &HostFacts::fake(8, 3 * GIB));
         assert!(!scarce.prefault && scarce.huge_pages.is_none() && !scarce.balloon);
     }
 
     #[test]
     fn a_request_wins_over_low_latency_and_fails_where_the_host_cannot_grant_it() {
-        let host = HostFacts { has_async_pf: false, ..HostFacts::made_up(8, 64 * GIB) };
+        let host = HostFacts { has_async_pf: false, ..HostFacts::fake(8, 64 * GIB) };
         let mut request = TuningRequest { low_latency: true, ..TuningRequest::default() };
         (request.prefault, request.balloon) = (Some(false), Some(true));
         let chosen = decide(&request, NEEDS, &host).unwrap();

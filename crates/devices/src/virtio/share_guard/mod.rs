@@ -41,7 +41,7 @@ const EROFS: u32 = 30;
 const EOPNOTSUPP: u32 = 95;
 
 /// The limit on fids, the client's file handles. Each holds one or two host descriptors.
-const MOST_FIDS: usize = 16_384;
+const MAX_FIDS: usize = 16_384;
 
 /// The open flags that can change a file: the access mode, O_CREAT and O_TRUNC.
 const OPENS_TO_CHANGE: u32 = 0o1103;
@@ -95,7 +95,7 @@ pub struct GuardedServer {
     read_only: bool,
     /// The client's handles on files.
     fids: BTreeSet<u32>,
-    most_fids: usize,
+    max_fids: usize,
 }
 
 impl GuardedServer {
@@ -104,19 +104,21 @@ impl GuardedServer {
         let root = File::open(folder)?;
         let path = format!("/proc/self/fd/{}/.", root.as_raw_fd());
         let server = p9::Server::new(Path::new(&path), Default::default(), Default::default())?;
-        Ok(Self { server, _root: root, read_only, fids: BTreeSet::new(), most_fids: MOST_FIDS })
+        Ok(Self { server, _root: root, read_only, fids: BTreeSet::new(), max_fids: MAX_FIDS })
     }
 
     /// Returns the reply to one request. A malformed or forbidden request gets an error reply.
     pub fn answer(&mut self, message: &[u8]) -> Vec<u8> {
-        self.check(message).and_then(|()| self.pass_and_count(message)).unwrap_or_else(|errno| {
-            let tag = message.get(5..7).unwrap_or(&[0xff; 2]);
-            [&[11, 0, 0, 0, ERROR], tag, &errno.to_le_bytes()].concat()
-        })
+        self.check(message).and_then(|()| self.forward_and_track_fids(message)).unwrap_or_else(
+            |errno| {
+                let tag = message.get(5..7).unwrap_or(&[0xff; 2]);
+                [&[11, 0, 0, 0, ERROR], tag, &errno.to_le_bytes()].concat()
+            },
+        )
     }
 
     /// Forwards `message` to the server, and keeps `fids` in step with the server's own table.
-    fn pass_and_count(&mut self, message: &[u8]) -> Checked<Vec<u8>> {
+    fn forward_and_track_fids(&mut self, message: &[u8]) -> Checked<Vec<u8>> {
         let mut fields = Fields(message);
         let (kind, fid) = (fields.kind()?, fields.number());
         let new_fid = match kind {
@@ -124,10 +126,10 @@ impl GuardedServer {
             WALK => Some(fields.number()?),
             _ => None,
         };
-        if new_fid.is_some_and(|it| !self.fids.contains(&it)) && self.fids.len() >= self.most_fids {
+        if new_fid.is_some_and(|it| !self.fids.contains(&it)) && self.fids.len() >= self.max_fids {
             return Err(EMFILE);
         }
-        let reply = self.pass(message)?;
+        let reply = self.forward(message)?;
         let mut answer = Fields(&reply);
         match kind {
             _ if answer.kind()? == ERROR => {}
@@ -141,7 +143,7 @@ impl GuardedServer {
         Ok(reply)
     }
 
-    fn pass(&mut self, mut message: &[u8]) -> Checked<Vec<u8>> {
+    fn forward(&mut self, mut message: &[u8]) -> Checked<Vec<u8>> {
         let mut reply = Vec::new();
         self.server.handle_message(&mut message, &mut reply).map_or(Err(EINVAL), |()| Ok(reply))
     }
@@ -160,7 +162,7 @@ impl GuardedServer {
                 if self.read_only && flags & OPENS_TO_CHANGE != 0 {
                     return Err(EROFS);
                 }
-                self.ordinary_type(fid).map(drop)
+                self.check_file_type(fid).map(drop)
             }
             WRITE | CREATE | MKDIR | LINK | RENAMEAT | UNLINKAT | SETATTR if self.read_only => {
                 Err(EROFS)
@@ -169,15 +171,15 @@ impl GuardedServer {
             CREATE => {
                 fields.fid_and_name()?;
                 let (_flags, mode) = (fields.number()?, fields.number()?);
-                unprivileged(mode)
+                refuse_setuid(mode)
             }
             MKDIR | UNLINKAT => fields.fid_and_name(),
             LINK => fields.number().and_then(|_| fields.fid_and_name()),
             RENAMEAT => fields.fid_and_name().and_then(|()| fields.fid_and_name()),
             SETATTR => {
                 let (fid, which, mode) = (fields.number()?, fields.number()?, fields.number()?);
-                let is_file = self.ordinary_type(fid)? == REGULAR;
-                if is_file && which & SETS_MODE != 0 { unprivileged(mode) } else { Ok(()) }
+                let is_file = self.check_file_type(fid)? == REGULAR;
+                if is_file && which & SETS_MODE != 0 { refuse_setuid(mode) } else { Ok(()) }
             }
             _ => Err(EOPNOTSUPP),
         }
@@ -185,9 +187,10 @@ impl GuardedServer {
 
     /// Returns the file type of `fid`, and refuses special files: a device node would give access
     /// outside the folder, and a FIFO would block the server.
-    fn ordinary_type(&mut self, fid: u32) -> Checked<u32> {
-        let reply = self
-            .pass(&[&[19, 0, 0, 0, GETATTR, 0, 0], &fid.to_le_bytes()[..], &[0xff; 8]].concat())?;
+    fn check_file_type(&mut self, fid: u32) -> Checked<u32> {
+        let reply = self.forward(
+            &[&[19, 0, 0, 0, GETATTR, 0, 0], &fid.to_le_bytes()[..], &[0xff; 8]].concat(),
+        )?;
         // The header, the mask of valid fields and the qid come before the mode.
         let mode = Fields(reply.get(7 + 8 + 13..).ok_or(EINVAL)?).number()?;
         Some(mode & FILE_TYPE)
@@ -197,7 +200,7 @@ impl GuardedServer {
 }
 
 /// A set-uid program would hand the VMM's rights to whoever runs it on the host.
-fn unprivileged(mode: u32) -> Checked {
+fn refuse_setuid(mode: u32) -> Checked {
     if mode & SET_UID_OR_GID == 0 { Ok(()) } else { Err(EPERM) }
 }
 

@@ -149,7 +149,7 @@ fn the_root_stays_where_it_is_when_a_link_takes_its_path() {
 #[test]
 fn only_fids_that_exist_count_towards_the_limit() {
     let mut client = Client::new(true);
-    client.server.most_fids = 3;
+    client.server.max_fids = 3;
     for _ in 0..10 {
         assert_eq!(client.walk(&["missing"]), Err(2));
         client.walk(&["folder", "missing"]).unwrap();

@@ -26,12 +26,12 @@ const VMX: u32 = 1 << 5;
 const SVM: u32 = 1 << 2;
 const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
-const MANY_THREADS: u32 = 1 << 28;
+const HTT: u32 = 1 << 28;
 
 /// KVM_FEATURE_ASYNC_PF and KVM_FEATURE_ASYNC_PF_INT. Linux uses the first only with the second.
 const ASYNC_PF: u32 = 1 << 4 | 1 << 14;
 const ASYNC_PF_WHEN_NESTED: u32 = 1 << 10;
-const WAKE_BY_HYPERCALL: u32 = 1 << 7;
+const PV_UNHALT: u32 = 1 << 7;
 const DEDICATED_CPU_HINT: u32 = 1;
 
 pub(super) fn has_virtualization_extensions() -> bool {
@@ -64,7 +64,7 @@ impl Cpuid {
             leaf.eax &= !when(!tuning.async_pf, ASYNC_PF | ASYNC_PF_WHEN_NESTED);
             // Without HLT exits, KVM does not know that a vCPU is halted, so a hypercall cannot
             // wake it.
-            leaf.eax &= !when(!tuning.idle_exits, WAKE_BY_HYPERCALL);
+            leaf.eax &= !when(!tuning.idle_exits, PV_UNHALT);
             leaf.edx |= when(tuning.guest_halt_poll, DEDICATED_CPU_HINT);
         }
         Self(leaves)
@@ -93,7 +93,7 @@ impl Cpuid {
             match leaf.function {
                 FEATURES => {
                     leaf.ebx = id << 24 | ids << 16 | leaf.ebx & 0xffff;
-                    leaf.edx = leaf.edx & !MANY_THREADS | if cpus > 1 { MANY_THREADS } else { 0 };
+                    leaf.edx = leaf.edx & !HTT | if cpus > 1 { HTT } else { 0 };
                 }
                 INTEL_CACHES if is_cache => {
                     leaf.eax = (ids - 1) << 26 | sharers(leaf.eax) << 14 | leaf.eax & 0x3fff;

@@ -94,8 +94,8 @@ fn read_as<'a, Header: FileHeader<Endian = Endianness>>(
         (None, is_64) if is_multiboot || !is_64 && !is_linux => {
             (Entry::Protected(entry), Protocol::Multiboot)
         }
-        (None, true) => (Entry::Long(entry), Protocol::Linux(made_up_header())),
-        (None, false) => (Entry::Protected(entry), Protocol::Linux(made_up_header())),
+        (None, true) => (Entry::Long(entry), Protocol::Linux(vmlinux_setup_header())),
+        (None, false) => (Entry::Protected(entry), Protocol::Linux(vmlinux_setup_header())),
     };
     let (cmdline_limit, initrd_limit) = (USUAL_CMDLINE_LIMIT, u64::MAX);
     Ok(Image {
@@ -148,7 +148,7 @@ fn physical(entry: u64, segments: &[(u64, std::ops::Range<u64>)]) -> Option<u64>
 }
 
 /// A setup header for vmlinux, which has none of its own, with the fields that it reads.
-fn made_up_header() -> setup_header {
+fn vmlinux_setup_header() -> setup_header {
     let header = u32::from_le_bytes(*b"HdrS");
     setup_header {
         boot_flag: 0xaa55,

@@ -35,7 +35,9 @@ pub(crate) struct OpenQueues(Mutex<[Option<Arc<EventFlag>>; CHANNELS]>);
 
 impl OpenQueues {
     pub(crate) fn wake(&self) {
-        self.0.lock().iter().flatten().for_each(|signal| signal.raise());
+        for signal in self.0.lock().iter().flatten() {
+            signal.raise();
+        }
     }
 }
 

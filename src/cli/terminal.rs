@@ -27,11 +27,12 @@ pub struct RawMode(());
 impl RawMode {
     /// Enters raw mode. Returns `None` if standard input is not a terminal.
     pub fn enter() -> Option<Self> {
-        io::stdin().is_terminal().then(|| {
-            state().wants_raw = true;
-            resume();
-            Self(())
-        })
+        if !io::stdin().is_terminal() {
+            return None;
+        }
+        state().wants_raw = true;
+        resume();
+        Some(Self(()))
     }
 }
 

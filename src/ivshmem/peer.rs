@@ -109,7 +109,9 @@ impl IvshmemPeer {
             if let Some(activity) = state.next_activity(&present) {
                 return Ok(activity);
             }
-            state.failure.clone().map_or(Ok(()), Err)?;
+            if let Some(error) = &state.failure {
+                return Err(error.clone());
+            }
             if deadline.is_some_and(|at| at <= Instant::now()) {
                 return Err(Error::new(
                     ErrorKind::TimedOut,

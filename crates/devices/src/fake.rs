@@ -74,7 +74,9 @@ impl Interrupts for FakeHost {
         let irqfd = signal.eventfd().try_clone().context("copy an eventfd")?;
         assert!(record.attached.insert(route, irqfd).is_none());
         let msi = record.routes[&route];
-        record.sent.extend(signal.is_raised().then_some(msi));
+        if signal.is_raised() {
+            record.sent.push(msi);
+        }
         Ok(())
     }
 
@@ -130,11 +132,11 @@ impl FakeLoop {
         // Run the handlers without the lock: one may wait for a thread that is adding a watch.
         let mut watches = std::mem::take(&mut *self.0.lock());
         let raised = EventFlag::raised_among(watches.iter().map(|(signal, _)| &**signal));
-        watches
-            .iter_mut()
-            .enumerate()
-            .filter(|(at, _)| raised >> at & 1 != 0)
-            .for_each(|(_, it)| it.1());
+        for (index, (_, handler)) in watches.iter_mut().enumerate() {
+            if raised >> index & 1 != 0 {
+                handler();
+            }
+        }
         self.0.lock().extend(watches);
     }
 }

@@ -79,8 +79,13 @@ pub(crate) fn move_memory(
     from: Option<u64>,
     to: Option<u64>,
 ) -> Result {
-    from.map_or(Ok(()), |address| host.unmap(address))?;
-    to.map_or(Ok(()), |address| host.map(address, memory))
+    if let Some(address) = from {
+        host.unmap(address)?;
+    }
+    if let Some(address) = to {
+        host.map(address, memory)?;
+    }
+    Ok(())
 }
 
 /// Ends the boot.

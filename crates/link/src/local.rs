@@ -39,7 +39,9 @@ impl LocalLink {
         Ok(Membership::new(end, move || {
             let mut ends = link.0.lock();
             ends.retain(|end| end.side() != side);
-            ends.iter().for_each(|survivor| survivor.peer_left());
+            for survivor in ends.iter() {
+                survivor.peer_left();
+            }
         }))
     }
 }

@@ -105,6 +105,8 @@ impl Half {
     /// written.
     pub(crate) fn wipe(&self, memory: &impl Memory) {
         let control = (self.control..self.control + CONTROL).step_by(4);
-        control.chain([self.ring]).for_each(|at| memory.store(at, 0, Release));
+        for at in control.chain([self.ring]) {
+            memory.store(at, 0, Release);
+        }
     }
 }

@@ -53,7 +53,11 @@ impl Region {
 
     /// Makes this an empty queue, whatever it held. Neither end may have it open.
     pub fn wipe(&self) {
-        Half::both(self.size, Side::Zero).iter().flatten().for_each(|half| half.wipe(self));
+        if let Ok(halves) = Half::both(self.size, Side::Zero) {
+            for half in halves {
+                half.wipe(self);
+            }
+        }
     }
 
     /// A pointer to `length` bytes at `offset`. Offsets from the peer are checked where they are

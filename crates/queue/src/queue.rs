@@ -227,7 +227,9 @@ impl Poller {
         // peer.
         if index < self.turn {
             let now = P::now();
-            queues.iter_mut().for_each(|queue| queue.end.watch_peer(now));
+            for queue in queues {
+                queue.end.watch_peer(now);
+            }
         }
         self.turn = index + 1;
         Ok(index)

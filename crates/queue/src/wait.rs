@@ -70,7 +70,9 @@ pub(crate) fn wait<E: HasEnd>(
     while now < deadline {
         let mut polls = 1;
         if pace.should_poll(now) {
-            ends.iter_mut().for_each(|it| it.end().watch_peer(now));
+            for it in ends.iter_mut() {
+                it.end().watch_peer(now);
+            }
             polls = SPINS;
         } else if ends.iter_mut().all(|it| it.end().arm(want)) {
             E::Platform::sleep(ends.iter_mut().map(|it| &it.end().platform), deadline);
@@ -83,7 +85,9 @@ pub(crate) fn wait<E: HasEnd>(
         }
         now = E::Platform::now();
     }
-    ends.iter_mut().for_each(|it| it.end().watch_peer(now));
+    for it in ends.iter_mut() {
+        it.end().watch_peer(now);
+    }
     find_ready(ends, turn, want)
 }
 

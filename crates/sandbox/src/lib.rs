@@ -113,9 +113,9 @@ pub fn spawn(
         // Block signals on this thread, because the program's own handlers could make forbidden
         // calls.
         let mut blocked = SigSet::all();
-        [Signal::SIGSYS, Signal::SIGSEGV, Signal::SIGBUS]
-            .into_iter()
-            .for_each(|it| blocked.remove(it));
+        for signal in [Signal::SIGSYS, Signal::SIGSEGV, Signal::SIGBUS] {
+            blocked.remove(signal);
+        }
         let masked = blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK).map_err(io::Error::from);
         let confined = masked.and_then(|_| sandbox.confine(role));
         let may_work = confined.is_ok();

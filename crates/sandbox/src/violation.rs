@@ -48,7 +48,10 @@ impl Alarm {
 
     /// The name of the first forbidden call.
     pub(crate) fn first_call(&self) -> Option<String> {
-        let first = Some(self.first.load(Ordering::Acquire)).filter(|&first| first != NONE)?;
+        let first = self.first.load(Ordering::Acquire);
+        if first == NONE {
+            return None;
+        }
         let (number, argument) = (first >> 32, first & 0xffff_ffff);
         Some(match usize::try_from(number).ok().and_then(Sysno::new) {
             Some(Sysno::ioctl) => format!("ioctl {argument:#x}"),

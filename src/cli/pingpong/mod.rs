@@ -125,12 +125,11 @@ struct Runner<'a> {
 impl Runner<'_> {
     fn measure(&mut self, path: Path) -> Result<Measurement, Failure> {
         // Start a new broker for each row, so that the two guests get the IDs 0 and 1.
-        let _broker = self
-            .options
-            .ivshmem
-            .then(|| Broker::builder(self.folder.join("link")).start())
-            .transpose()
-            .map_err(Failure::new)?;
+        let _broker = if self.options.ivshmem {
+            Some(Broker::builder(self.folder.join("link")).start().map_err(Failure::new)?)
+        } else {
+            None
+        };
         let mut measured = Measurement::default();
         let mut vmms = vec![self.start(Role::Echo, path)?];
         let mut is_done = false;

@@ -20,7 +20,9 @@ pub fn arguments(request: &TuningRequest) -> Vec<String> {
     } = request;
     let mut words = Vec::new();
     for (name, is_on) in [("low-latency", low_latency), ("lock-shm", lock_shm)] {
-        words.extend(is_on.then(|| format!("--{name}")));
+        if *is_on {
+            words.push(format!("--{name}"));
+        }
     }
     if let Some(cpus) = pin {
         words.push(format!(

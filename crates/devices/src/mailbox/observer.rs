@@ -34,6 +34,8 @@ impl Observers {
     }
 
     pub(super) fn notify(&self, step: Step) {
-        self.0.iter().for_each(|observer| observer(step));
+        for observer in &self.0 {
+            observer(step);
+        }
     }
 }

@@ -89,8 +89,10 @@ impl Outbox {
             let mut wanted = Bindings::new();
             for event in Event::all() {
                 let mut want = |bar: usize, space, offset: u64, value| {
-                    let trap = bars[bar].map(|base| Trap { space, address: base + offset, value });
-                    wanted.extend(trap.map(|trap| (trap, peer.signal(event).clone())));
+                    if let Some(base) = bars[bar] {
+                        let trap = Trap { space, address: base + offset, value };
+                        wanted.insert(trap, peer.signal(event).clone());
+                    }
                 };
                 want(DOORBELL_BAR, Space::Memory, layout::doorbell_for(event), None);
                 want(PORT_DOORBELL_BAR, Space::Ports, layout::doorbell_for(event), None);

@@ -272,10 +272,11 @@ impl BarAllocator {
         match bar.kind {
             BarKind::Ports => take(ports, bar.size, AllocPolicy::LastMatch),
             BarKind::Memory32 => take(memory32, pages, AllocPolicy::LastMatch),
-            BarKind::Memory64 => (pages <= LARGEST_LOW_BAR)
-                .then(|| take(memory32, pages, AllocPolicy::LastMatch))
-                .flatten()
-                .or_else(|| take(memory64, pages, AllocPolicy::FirstMatch)),
+            BarKind::Memory64 if pages <= LARGEST_LOW_BAR => {
+                take(memory32, pages, AllocPolicy::LastMatch)
+                    .or_else(|| take(memory64, pages, AllocPolicy::FirstMatch))
+            }
+            BarKind::Memory64 => take(memory64, pages, AllocPolicy::FirstMatch),
         }
     }
 }

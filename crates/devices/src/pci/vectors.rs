@@ -113,8 +113,9 @@ impl Vectors {
                 (self.undelivered, self.unconsumed) = (state.held, state.unconsumed)
             }
             DeliveryPath::Kernel => {
-                self.connected_among(state.held)
-                    .for_each(|source| self.sources[source].signal.raise());
+                for source in self.connected_among(state.held) {
+                    self.sources[source].signal.raise();
+                }
             }
         }
         self.set_quiesced(was_quiesced)
@@ -245,7 +246,9 @@ impl Vectors {
         self.notify(RelayResult::Delivered, due);
         self.undelivered &= !due;
         let messages = members(self.vectors_of(due)).filter_map(|it| self.msix.gate(it).msi());
-        messages.for_each(|msi| self.host.send(msi));
+        for msi in messages {
+            self.host.send(msi);
+        }
     }
 
     fn gate(&self, source: usize) -> Gate {
@@ -275,13 +278,17 @@ impl Vectors {
         let likely = if sources.is_power_of_two() { sources } else { self.raised(sources) };
         let taken =
             set_of(self.connected_among(likely).filter(|&it| self.sources[it].signal.take()));
-        members(taken).for_each(|source| self.sources[source].taken += 1);
+        for source in members(taken) {
+            self.sources[source].taken += 1;
+        }
         taken
     }
 
     fn notify(&self, result: RelayResult, sources: u64) {
         if let Some(observer) = &self.observer {
-            members(sources).for_each(|source| observer(result, source));
+            for source in members(sources) {
+                observer(result, source);
+            }
         }
     }
 

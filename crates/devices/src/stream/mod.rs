@@ -141,7 +141,9 @@ impl Stream {
         for waiters in [&self.has_output, &self.has_output_room, &self.has_input_room] {
             waiters.notify_all();
         }
-        self.readable.iter().for_each(|readable| readable.raise());
+        if let Some(readable) = &self.readable {
+            readable.raise();
+        }
     }
 
     fn is_full(&self, state: &State) -> bool {
@@ -175,7 +177,9 @@ impl Stream {
         }
         let mut state = self.state.lock();
         state.output.push(bytes, self.lossless);
-        self.readable.iter().for_each(|readable| readable.raise());
+        if let Some(readable) = &self.readable {
+            readable.raise();
+        }
         self.has_output.notify_all();
     }
 

@@ -82,9 +82,11 @@ impl Pump for VirtioConsole {
             queues.complete(request, reply);
             control_replies.pop_front();
         }
-        for request in
-            (0..QUEUE_SIZE).map_while(|_| self.stream.has_room().then(|| queues.take(TRANSMIT))?)
-        {
+        for _ in 0..QUEUE_SIZE {
+            if !self.stream.has_room() {
+                break;
+            }
+            let Some(request) = queues.take(TRANSMIT) else { break };
             self.stream.push_output(&request.bytes);
             queues.complete(request, &[]);
         }

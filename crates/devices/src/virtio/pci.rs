@@ -55,7 +55,9 @@ impl VirtioPci {
         // As in mode `receive`, a notification exits to the VMM and an interrupt is an irqfd.
         let path = Delivery::choose(Mode::Receive, false).receive;
         let mut vectors = Vectors::new(host, vector_count, path);
-        interrupts.iter().try_for_each(|signal| vectors.connect(signal.clone(), || {}))?;
+        for signal in interrupts {
+            vectors.connect(signal.clone(), || {})?;
+        }
         let (identity, common_config) = (backend.identity(), Mutex::default());
         Ok(Arc::new(Self {
             backend,

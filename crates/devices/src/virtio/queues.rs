@@ -72,7 +72,9 @@ impl Queues {
             *vector = NO_VECTOR;
         }
         (state.status, state.resets) = (0, state.resets + 1);
-        self.interrupts.iter().for_each(|held| _ = held.take());
+        for interrupt in &self.interrupts {
+            interrupt.take();
+        }
     }
 
     pub(super) fn save(&self) -> QueuesSnapshot {
@@ -119,7 +121,10 @@ impl Queues {
         let mut bytes = Vec::new();
         for &(address, length) in buffers {
             let start = bytes.len();
-            bytes.resize(Some(start + length).filter(|&end| end <= LARGEST_REQUEST)?, 0);
+            if start + length > LARGEST_REQUEST {
+                return None;
+            }
+            bytes.resize(start + length, 0);
             self.ram.read_slice(&mut bytes[start..], address).ok()?;
         }
         Some(bytes)

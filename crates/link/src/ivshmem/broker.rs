@@ -68,7 +68,9 @@ impl Broker {
         count: usize,
     ) -> Result<(Self, Vec<UnixStream>), Error> {
         check_vectors(options.vectors)?;
-        options.shm_size.map(check_shm_size).transpose()?;
+        if let Some(size) = options.shm_size {
+            check_shm_size(size)?;
+        }
         let listener = path.map(PrivateListener::bind).transpose()?;
         let memory = Arc::new(match &options.memory_file {
             Some(file) => open_memory(file, options.shm_size)?.into(),
@@ -200,7 +202,9 @@ impl Server {
             is_restart
         });
         for member in &mut self.members {
-            gone.iter().for_each(|&id| member.outbox.left(id));
+            for &id in &gone {
+                member.outbox.left(id);
+            }
             // A restart keeps the eventfds, so a peer that learns of it late loses no doorbell.
             for (id, vectors) in &restarted {
                 if *id == member.id {

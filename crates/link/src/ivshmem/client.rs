@@ -44,7 +44,10 @@ impl MessageReader {
             }
         }
         self.filled = 0;
-        Ok((!self.has_ended).then(|| (i64::from_le_bytes(self.bytes), self.fds.pop())))
+        if self.has_ended {
+            return Ok(None);
+        }
+        Ok(Some((i64::from_le_bytes(self.bytes), self.fds.pop())))
     }
 
     fn next(&mut self, deadline: JoinDeadline) -> Result<(i64, Option<OwnedFd>), Error> {
@@ -118,7 +121,9 @@ impl Client {
                 waited => waited?,
             }
         }
-        client.inbound.lock().failure.take().map_or(Ok(()), Err)?;
+        if let Some(error) = client.inbound.lock().failure.take() {
+            return Err(error);
+        }
 
         let follower = client.clone();
         let worker = Worker::spawn("tandem-ivshmem", Role::Socket, move |stop| {

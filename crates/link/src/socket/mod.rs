@@ -83,7 +83,9 @@ fn join_as(
     former: Option<&End>,
     deadline: JoinDeadline,
 ) -> Result<Membership, Error> {
-    request.shm_size.map(check_shm_size).transpose()?;
+    if let Some(size) = request.shm_size {
+        check_shm_size(size)?;
+    }
     let path = SocketPath::new(path)?;
     loop {
         match path.connect_or_listen(deadline)? {

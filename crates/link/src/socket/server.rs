@@ -83,7 +83,9 @@ impl Server {
     fn wait(&self, stop: &EventFlag) -> Result<(), Error> {
         let mut fds = vec![stop.as_fd()];
         fds.extend(self.other.as_ref().map(|(_, stream)| stream.as_fd()));
-        fds.extend(self.accepts().then(|| self.listener.as_fd()));
+        if self.accepts() {
+            fds.push(self.listener.as_fd());
+        }
         fds.extend(self.callers.iter().filter(|c| c.request.is_none()).map(|c| c.stream.as_fd()));
         let deadlines = self.callers.iter().map(|c| c.deadline);
         let deadline = deadlines.chain(self.accept_paused_until).chain(self.offer_deadline()).min();

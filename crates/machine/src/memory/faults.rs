@@ -65,7 +65,9 @@ impl FaultClock {
 
     /// Returns `None` if the host has no swap, or the tracepoints cannot be read.
     pub(crate) fn new() -> Option<Arc<Self>> {
-        can_time().then_some(())?;
+        if !can_time() {
+            return None;
+        }
         let id = |name| {
             let path = format!("{TRACEPOINTS}/kvm_async_pf_{name}/id");
             std::fs::read_to_string(path).ok()?.trim().parse().ok()
@@ -106,8 +108,11 @@ impl FaultClock {
             // Drain completions before starts, so that the start of each completed fault is known.
             let ended = drain(ends);
             began.extend(drain(begins));
-            let wait = |(token, at): (u64, u64)| Some(at.saturating_sub(began.remove(&token)?));
-            ended.into_iter().filter_map(wait).for_each(|wait| faults.add(wait));
+            for (token, end) in ended {
+                if let Some(start) = began.remove(&token) {
+                    faults.add(end.saturating_sub(start));
+                }
+            }
         }
         if began.len() > MAX_IN_FLIGHT {
             began.clear();

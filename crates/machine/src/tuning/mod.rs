@@ -34,7 +34,7 @@ pub(crate) fn decide(
     check(request, host).map_err(Error::config)?;
     let (vcpus, event_loop) = request.pinned_cpus().split_at(cpus.min(request.pinned_cpus().len()));
     let is_low_latency = request.low_latency;
-    let not_dedicated = is_low_latency.then(|| why_not_dedicated(request, needs, host)).flatten();
+    let not_dedicated = if is_low_latency { why_not_dedicated(request, needs, host) } else { None };
     let is_dedicated = is_low_latency && not_dedicated.is_none();
     let has_room = is_low_latency && host.available_memory().is_some_and(|free| free / 4 >= memory);
     let prefault = request.prefault.unwrap_or(has_room);

@@ -193,9 +193,10 @@ impl GuardedServer {
         )?;
         // The header, the mask of valid fields and the qid come before the mode.
         let mode = Fields(reply.get(7 + 8 + 13..).ok_or(EINVAL)?).number()?;
-        Some(mode & FILE_TYPE)
-            .filter(|kind| [REGULAR, DIRECTORY, SYMLINK].contains(kind))
-            .ok_or(EACCES)
+        match mode & FILE_TYPE {
+            kind @ (REGULAR | DIRECTORY | SYMLINK) => Ok(kind),
+            _ => Err(EACCES),
+        }
     }
 }
 

@@ -64,8 +64,9 @@ fn fadt(dsdt: u64, has_cmos: bool) -> impl Aml {
 
 fn madt(cpus: u8) -> MADT {
     let mut madt = MADT::new(OEM, TABLE, 1, LocalInterruptController::Address(layout::LOCAL_APIC));
-    (0..cpus)
-        .for_each(|id| madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled)));
+    for id in 0..cpus {
+        madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled));
+    }
     madt.add_structure(IoApic::new(0, layout::IOAPIC, 0));
     madt.add_structure(TimerOverride([2, 10, 0, 0, layout::TIMER_PIN, 0, 0, 0, 0, 0]));
     madt
@@ -89,7 +90,9 @@ fn dsdt(cpus: u8, serial_ports: usize, windows: &Windows) -> Sdt {
         let has_resources = !resources.is_empty();
         let resources = Name::new("_CRS".into(), &ResourceTemplate::new(resources));
         let mut fields: Vec<&dyn Aml> = vec![&id, &unique];
-        fields.extend(has_resources.then_some(&resources as &dyn Aml));
+        if has_resources {
+            fields.push(&resources);
+        }
         let path = format!("\\_SB_.{name}");
         dsdt.append_slice(&bytes_of(&aml::Device::new(path.as_str().into(), fields)));
     };
@@ -123,7 +126,9 @@ fn dsdt(cpus: u8, serial_ports: usize, windows: &Windows) -> Sdt {
         );
     }
     device("PEVT", &"QEMU0001", 0, vec![&ports(layout::PVPANIC_PORT, 1)]);
-    (0..cpus).for_each(|id| device(&format!("C{id:03}"), &"ACPI0007", id, Vec::new()));
+    for id in 0..cpus {
+        device(&format!("C{id:03}"), &"ACPI0007", id, Vec::new());
+    }
 
     let soft_off = aml::Package::new(vec![&SLEEP_TYPE_OFF, &SLEEP_TYPE_OFF]);
     dsdt.append_slice(&bytes_of(&Name::new("_S5_".into(), &soft_off)));

@@ -123,8 +123,13 @@ impl Snapshot for Board {
 
     fn restore(&self, saved: &BoardSnapshot) -> host::Result {
         self.pci.restore(&saved.pci)?;
-        self.serial.iter().zip(&saved.serial).try_for_each(|(it, state)| it.restore(state))?;
-        self.rtc.iter().zip(&saved.rtc).try_for_each(|(it, state)| it.restore(state))
+        for (port, state) in self.serial.iter().zip(&saved.serial) {
+            port.restore(state)?;
+        }
+        if let (Some(rtc), Some(state)) = (&self.rtc, &saved.rtc) {
+            rtc.restore(state)?;
+        }
+        Ok(())
     }
 }
 

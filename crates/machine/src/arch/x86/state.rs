@@ -68,11 +68,11 @@ impl VcpuState {
             mp_state: vcpu.get_mp_state().context(action)?,
             registers: Registers::read(vcpu)?,
             xsave: vcpu.get_xsave().context(action)?.region,
-            xcrs: kvm
-                .check_extension(Cap::Xcrs)
-                .then(|| vcpu.get_xcrs())
-                .transpose()
-                .context(action)?,
+            xcrs: if kvm.check_extension(Cap::Xcrs) {
+                Some(vcpu.get_xcrs().context(action)?)
+            } else {
+                None
+            },
             debug: vcpu.get_debug_regs().context(action)?,
             apic: vcpu.get_lapic().context(action)?,
             msrs: read_msrs(vcpu, indices.as_slice()).context(action)?,

@@ -39,33 +39,34 @@ impl Header {
 
     /// The image, if the header has its own load addresses. Otherwise the file must be ELF.
     pub(super) fn flat_image(&self, file_size: u64) -> Option<Result<Image, String>> {
-        (self.fields[1] & HAS_ADDRESSES != 0).then(|| {
-            let [.., header, address, data_end, bss_end, entry] = self.fields.map(u64::from);
-            let damaged =
-                || "it is a truncated Multiboot image, or the addresses in its header are wrong";
-            let offset =
-                header.checked_sub(address).and_then(|before| self.offset.checked_sub(before));
-            let offset = offset.ok_or_else(damaged)?;
-            let size = if data_end == 0 {
-                Some(file_size - offset)
-            } else {
-                data_end.checked_sub(address)
-            };
-            let size = size.filter(|size| {
-                offset + size <= file_size && (address..address + size).contains(&entry)
-            });
-            let size = size.ok_or_else(damaged)?;
-            let end = bss_end.max(address + size);
-            elf::check_free(&(address..end))?;
-            Ok(Image {
-                content: Content::Segments(vec![Segment { offset, size, address }]),
-                end,
-                entry: Entry::Protected(entry),
-                protocol: Protocol::Multiboot,
-                is_linux: false,
-                cmdline_limit: USUAL_CMDLINE_LIMIT,
-                initrd_limit: u64::MAX,
-            })
+        if self.fields[1] & HAS_ADDRESSES == 0 {
+            return None;
+        }
+        Some(self.read_addresses(file_size))
+    }
+
+    fn read_addresses(&self, file_size: u64) -> Result<Image, String> {
+        let [.., header, address, data_end, bss_end, entry] = self.fields.map(u64::from);
+        let damaged =
+            || "it is a truncated Multiboot image, or the addresses in its header are wrong";
+        let offset = header.checked_sub(address).and_then(|before| self.offset.checked_sub(before));
+        let offset = offset.ok_or_else(damaged)?;
+        let size =
+            if data_end == 0 { Some(file_size - offset) } else { data_end.checked_sub(address) };
+        let size = size.filter(|size| {
+            offset + size <= file_size && (address..address + size).contains(&entry)
+        });
+        let size = size.ok_or_else(damaged)?;
+        let end = bss_end.max(address + size);
+        elf::check_free(&(address..end))?;
+        Ok(Image {
+            content: Content::Segments(vec![Segment { offset, size, address }]),
+            end,
+            entry: Entry::Protected(entry),
+            protocol: Protocol::Multiboot,
+            is_linux: false,
+            cmdline_limit: USUAL_CMDLINE_LIMIT,
+            initrd_limit: u64::MAX,
         })
     }
 }

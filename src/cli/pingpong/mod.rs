@@ -4,9 +4,9 @@
 //! `pingpong:`. docs/cli.md lists them.
 
 mod path;
-mod player;
 mod summary;
 mod tuning;
+mod vmm_process;
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
@@ -24,8 +24,8 @@ use crate::session::TUNING_CHOICE;
 use crate::status::CommandResult;
 use crate::{signals, stdio};
 use path::Path;
-use player::{Message, Role, VmmProcess};
 use summary::{Measurement, Summary};
+use vmm_process::{Message, Role, VmmProcess};
 
 const PROBE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe.elf"));
 
@@ -225,7 +225,7 @@ impl Runner<'_> {
         self.last_lines.push_back(format!("\n  {}| {line}", role.name()));
     }
 
-    fn ended_early(&self, role: Role, report: &player::Report) -> Failure {
+    fn ended_early(&self, role: Role, report: &vmm_process::Report) -> Failure {
         let last_lines: String = self.last_lines.iter().map(String::as_str).collect();
         let message =
             format!("the {} side ended early: {}{last_lines}", role.name(), report.message);

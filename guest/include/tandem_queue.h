@@ -116,6 +116,7 @@ struct tq {
 	/* Receiving: the first record that is not released, and its size once it is seen. */
 	uint32_t tail, peeked_size;
 	uint32_t granted_message_wish, granted_room_wish, life, peer_life;
+	/* is_mourned: we have reported the peer's departure, even if its life word shows none. */
 	bool has_reserved, has_freed, is_batching, is_peer_gone, is_mourned;
 	uint64_t sent, received, next_link_check;
 	struct tq_poller poller;
@@ -318,7 +319,7 @@ static inline void tq__look_at_peer(struct tq *q, enum tq_link_news news)
 	q->peer_life = life;
 	q->is_mourned = is_unchanged || news == TQ_LINK_LOST;
 	/*
-	 * If the word shows only that a successor has opened, the departure was reported before. A
+	 * If the word shows only that a successor has opened, there is no new departure. A
 	 * lost link means that the successor has gone too.
 	 */
 	q->is_peer_gone |= !is_successor || news == TQ_LINK_LOST;

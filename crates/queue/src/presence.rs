@@ -32,7 +32,7 @@ impl Presence {
         let was_absent = self.seen.is_multiple_of(2) || self.is_departure_reported;
         let is_successor = was_absent && life == opened(self.seen);
         (self.seen, self.is_departure_reported) = (life, is_unchanged || news == LinkNews::Lost);
-        // If the word shows only that a successor has opened, the departure was reported before. A
+        // If the word shows only that a successor has opened, there is no new departure. A
         // lost link means that the successor has gone too.
         !is_successor || news == LinkNews::Lost
     }

@@ -96,7 +96,12 @@ impl HostPeer {
 
     /// Whether the other end is there.
     pub fn is_attached(&self) -> bool {
-        *self.watch.attached.lock() == Ok(true)
+        let attachments = self.attachments();
+        let is_attached = *self.watch.attached.lock() == Ok(true);
+        if !is_attached {
+            self.end.see_departure(attachments);
+        }
+        is_attached
     }
 
     /// How many times the other end has attached. A restart can be over before
@@ -112,7 +117,9 @@ impl HostPeer {
 
     /// Waits until the other end is not there.
     pub fn wait_detached(&self, timeout: Duration) -> Result<(), Error> {
-        self.wait_until_attached_is(false, "the peer to leave", timeout)
+        self.wait_until_attached_is(false, "the peer to leave", timeout)?;
+        self.end.see_departure(self.attachments());
+        Ok(())
     }
 
     /// Signals `event`, as a doorbell does. If no peer is attached, the signal waits for the next

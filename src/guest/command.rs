@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tandem_devices::stream::WaitError;
+use tandem_machine::NO_AGENT;
 use tandem_spec::{Error, ErrorKind};
 
 use super::Guest;
@@ -19,10 +20,7 @@ use crate::stop::deadline_after;
 /// What [`Guest::run`] keeps of each output.
 const LONGEST_OUTPUT: usize = 64 << 20;
 
-pub(crate) const NO_AGENT: &str =
-    "this guest cannot run commands: it is not Linux, or its agent is turned off";
-
-const AGENT_NEEDS: &str = "its init must be Tandem's: boot the kernel from scripts/build-guest, or \
+pub(crate) const AGENT_NEEDS: &str = "its init must be Tandem's: boot the kernel from scripts/build-guest, or \
     give another one the initramfs.cpio from there as its initrd";
 
 impl Guest {

@@ -1,8 +1,9 @@
 //! A guest's ends of its links. They outlive each boot, which only borrows them.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tandem_devices::mailbox::Observers;
 use tandem_devices::stream::Stream;
 use tandem_link::ivshmem::{self, Connection};
@@ -15,6 +16,7 @@ use tandem_spec::{Error, ErrorKind, Mode};
 use super::trace::Trace;
 use crate::ivshmem::Ivshmem;
 use crate::link::Link;
+use crate::stop::deadline_after;
 
 /// Mailboxes and ivshmem devices together.
 const MAX_LINKS: usize = 16;
@@ -56,26 +58,48 @@ pub(crate) fn check_link_count(count: usize) -> Result<(), Error> {
     Ok(())
 }
 
+/// The end of a guest's own timeout. Clones are the same deadline.
+#[derive(Clone)]
+pub(crate) struct OwnDeadline(Arc<Mutex<Option<Instant>>>);
+
+impl OwnDeadline {
+    pub(super) fn after(timeout: Option<Duration>) -> Self {
+        Self(Arc::new(Mutex::new(timeout.and_then(deadline_after))))
+    }
+
+    /// Lets the guest run past it.
+    pub(crate) fn lift(&self) {
+        *self.0.lock() = None;
+    }
+}
+
 /// What ends a guest from outside, also while it joins a link.
 pub(super) struct Limits {
-    pub(super) deadline: Option<Instant>,
+    pub(super) system_deadline: Option<Instant>,
+    pub(super) own_deadline: OwnDeadline,
     pub(super) stops: Vec<Arc<EventFlag>>,
 }
 
 impl Limits {
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.system_deadline.into_iter().chain(*self.own_deadline.0.lock()).min()
+    }
+
+    pub(super) fn is_past_deadline(&self) -> bool {
+        self.deadline().is_some_and(|at| at <= Instant::now())
+    }
+
     /// Runs a join of the link called `name` within these limits.
     fn join<T>(
         &self,
         name: &dyn std::fmt::Display,
         join: impl FnOnce(JoinDeadline) -> Result<T, tandem_link::Error>,
     ) -> Result<T, Error> {
-        join(JoinDeadline::new(self.deadline, &self.stops)).map_err(|error| match error {
+        join(JoinDeadline::new(self.deadline(), &self.stops)).map_err(|error| match error {
             tandem_link::Error::Stopped => {
                 Error::new(ErrorKind::Stopped, "stopped before the guest started")
             }
-            tandem_link::Error::Silent(_)
-                if self.deadline.is_some_and(|at| at <= Instant::now()) =>
-            {
+            tandem_link::Error::Silent(_) if self.is_past_deadline() => {
                 Error::new(ErrorKind::TimedOut, format!("the timeout passed while joining {name}"))
             }
             error => Error::from(error).about(name),

@@ -15,8 +15,7 @@ use tandem_spec::{Error, OnReset, Outcome, Tuning};
 
 use super::agent::Agent;
 use super::builder::Builder;
-use super::ends::{Ends, Limits};
-use crate::stop::deadline_after;
+use super::ends::{Ends, Limits, OwnDeadline};
 
 /// What a [`Guest`](super::Guest) and its thread share. Lock `machine` before `progress`.
 pub(super) struct Shared {
@@ -90,6 +89,8 @@ pub(crate) struct PreparedGuest {
     on_reset: OnReset,
     /// The one that confines the guest's threads, be it the guest's own or that of the process.
     sandbox: Option<Arc<Sandbox>>,
+    #[cfg(test)]
+    dropped_in_teardown: Option<Box<dyn Send>>,
 }
 
 impl PreparedGuest {
@@ -100,10 +101,9 @@ impl PreparedGuest {
         deadline: Option<Instant>,
         stops: &[Arc<EventFlag>],
     ) -> Result<Self, Error> {
-        let deadline =
-            deadline.into_iter().chain(builder.spec.timeout.and_then(deadline_after)).min();
-        let prepare =
-            || Self::in_current_sandbox(builder, Limits { deadline, stops: stops.into() });
+        let own_deadline = OwnDeadline::after(builder.spec.timeout);
+        let limits = Limits { system_deadline: deadline, own_deadline, stops: stops.into() };
+        let prepare = || Self::in_current_sandbox(builder, limits);
         if builder.spec.sandbox {
             Sandbox::new(&builder.grants())?.around(prepare)
         } else {
@@ -145,6 +145,8 @@ impl PreparedGuest {
             limits,
             on_reset: spec.on_reset.unwrap_or_default(),
             sandbox,
+            #[cfg(test)]
+            dropped_in_teardown: None,
         })
     }
 
@@ -152,8 +154,8 @@ impl PreparedGuest {
         &self.shared.console
     }
 
-    pub(crate) fn has_agent(&self) -> bool {
-        self.plan.has_agent()
+    pub(crate) fn own_deadline(&self) -> OwnDeadline {
+        self.limits.own_deadline.clone()
     }
 
     pub(super) fn spawn(self) -> Result<JoinHandle<()>, Error> {
@@ -223,6 +225,7 @@ impl PreparedGuest {
             // The peers hear of it before the slow part, which is KVM freeing the VM.
             self.ends.leave();
         }
+        self.shared.console.break_line();
         self.ends.rejoin(&self.limits)?;
         let boot = Boot::new(&self.plan, self.ends.lend(self.shared.console.clone()))?;
         self.shared.announce(|it| it.agent = agent_of(&boot));
@@ -233,20 +236,23 @@ impl PreparedGuest {
     /// Waits until one of `flags` is raised. The error is why the guest must end instead.
     fn wait_for_any(&self, flags: &[&EventFlag]) -> Result<(), Outcome> {
         let stops = || self.limits.stops.iter().map(|stop| &**stop);
-        let awaited = flags.iter().copied().chain(stops()).map(AsFd::as_fd);
         let alarm = self.sandbox.as_deref().map(AsFd::as_fd);
-        await_readable(awaited.chain(alarm), self.limits.deadline)
-            .context("wait")
-            .map_err(Error::from)?;
-        if let Some(sandbox) = &self.sandbox {
-            sandbox.check().map_err(Error::from)?;
-        }
-        if EventFlag::raised_among(stops()) != 0 {
-            Err(Outcome::Stopped)
-        } else if self.limits.deadline.is_some_and(|at| at <= Instant::now()) {
-            Err(Outcome::TimedOut)
-        } else {
-            Ok(())
+        // The wait ends for nothing at a deadline that has been lifted meanwhile.
+        loop {
+            let awaited = flags.iter().copied().chain(stops()).map(AsFd::as_fd);
+            await_readable(awaited.chain(alarm), self.limits.deadline())
+                .context("wait")
+                .map_err(Error::from)?;
+            if let Some(sandbox) = &self.sandbox {
+                sandbox.check().map_err(Error::from)?;
+            }
+            if EventFlag::raised_among(stops()) != 0 {
+                return Err(Outcome::Stopped);
+            } else if self.limits.is_past_deadline() {
+                return Err(Outcome::TimedOut);
+            } else if EventFlag::raised_among(flags.iter().copied()) != 0 {
+                return Ok(());
+            }
         }
     }
 
@@ -270,4 +276,27 @@ impl PreparedGuest {
 
 fn agent_of(boot: &Boot) -> Option<Arc<Mutex<Agent>>> {
     boot.agent().map(|ports| Arc::new(Mutex::new(Agent::new(ports.clone()))))
+}
+
+#[cfg(all(test, feature = "cli"))]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::guest::Guest;
+
+    #[test]
+    fn a_panic_in_the_teardown_is_an_outcome_and_not_a_hang() {
+        struct Bomb;
+        impl Drop for Bomb {
+            fn drop(&mut self) {
+                panic!("as a bug would");
+            }
+        }
+        let builder = Guest::builder(concat!(env!("OUT_DIR"), "/probe.elf"));
+        let mut prepared = PreparedGuest::new(&builder, Some(Instant::now()), &[]).unwrap();
+        prepared.dropped_in_teardown = Some(Box::new(Bomb));
+        let outcome = prepared.launch().unwrap().wait_timeout(Duration::from_secs(120));
+        assert_eq!(outcome, Some(Outcome::Failed(Error::panicked())));
+    }
 }

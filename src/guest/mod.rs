@@ -19,8 +19,9 @@ use std::time::{Duration, Instant};
 
 pub(crate) use builder::Attachments;
 pub use builder::Builder;
-pub(crate) use command::NO_AGENT;
+pub(crate) use command::AGENT_NEEDS;
 pub use console::Console;
+pub(crate) use ends::OwnDeadline;
 pub(crate) use ends::{Links, check_link_count};
 pub(crate) use life::PreparedGuest;
 use life::{Phase, Shared};

@@ -43,7 +43,11 @@ impl Part {
 
     /// Puts the name of this part before `error`.
     pub(super) fn blame(self, name: &str, error: Error) -> Error {
-        if name == ONLY_GUEST { error } else { error.about(format!("{self} {name}")) }
+        match self {
+            _ if name == ONLY_GUEST => error,
+            Self::Link => error.about(format!("{self} {name}")),
+            Self::Guest | Self::Process => error.about(format!("{self} {name}")).of_member(name),
+        }
     }
 }
 
@@ -196,9 +200,14 @@ fn check_link(
     }
     link.shm.map(tandem_link::check_shm_size).transpose().map_err(|why| refused("shm", why))?;
     link.vectors.map(check_vectors).transpose().map_err(|why| refused("vectors", why))?;
+    let on_link = spec.guests.iter().filter(|(name, _)| link.guests.contains(name));
+    let sizes = BTreeSet::from_iter(on_link.filter_map(|(_, guest)| guest.sockets.shm));
     match (link.kind.unwrap_or_default(), count + usize::from(is_exposed)) {
         (LinkKind::Mailbox, _) if link.vectors.is_some() => {
             Err(fault("vectors", "only a link of the kind \"ivshmem\" has vectors"))
+        }
+        (LinkKind::Mailbox, _) if link.shm.is_none() && sizes.len() > 1 => {
+            Err(fault("shm", "its guests name two sizes of shared memory; give the link one"))
         }
         (LinkKind::Mailbox, 2) | (LinkKind::Ivshmem, 1..) => Ok(()),
         (LinkKind::Mailbox, ends) => Err(fault(

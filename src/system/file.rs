@@ -3,10 +3,8 @@
 //! serde turns each table into its spec. The document stays at hand with the place of each key, so
 //! that every mistake can be shown with its line.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -228,29 +226,22 @@ fn count_paths_from(folder: &Path, guest: &mut GuestSpec) {
     for path in guest.kernel.iter_mut().chain(shares).chain(mailboxes).chain(servers) {
         *path = folder.join(&path);
     }
-    if let Some(initrd) = &mut guest.initrd {
-        *initrd = modules_in(folder, initrd);
-    }
-}
-
-/// `initrd` is one file, or a Multiboot kernel's `FILE ARGUMENTS,FILE ARGUMENTS`, in which two
-/// commas stand for one.
-fn modules_in(folder: &Path, initrd: &Path) -> PathBuf {
-    let (whole, list) = (folder.join(initrd), initrd.to_string_lossy().replace(",,", "\0"));
-    if whole.exists() {
-        return whole;
-    }
-    let module = |it: &str| folder.join(it.replace('\0', ",,")).as_os_str().as_bytes().to_vec();
-    OsStr::from_bytes(&Vec::from_iter(list.split(',').map(module)).join(&b',')).into()
+    guest.initrd_folder = folder.into();
 }
 
 /// Finds a file that is missing or of the wrong kind while its line can still be named.
 fn check_files(spec: &SystemSpec) -> Result<(), Mistake> {
     for (name, guest) in &spec.guests {
-        let bare =
-            GuestSpec { initrd: None, share: Vec::new(), cmdline: Vec::new(), ..guest.clone() };
+        let bare = GuestSpec {
+            initrd: None,
+            share: Vec::new(),
+            cmdline: Vec::new(),
+            exec: None,
+            ..guest.clone()
+        };
         let with_cmdline = GuestSpec { cmdline: guest.cmdline.clone(), ..bare.clone() };
         let with_initrd = GuestSpec { initrd: guest.initrd.clone(), ..with_cmdline.clone() };
+        let with_exec = GuestSpec { exec: guest.exec.clone(), ..with_initrd.clone() };
         if tandem_machine::check_files(guest).is_ok() {
             continue;
         }
@@ -259,6 +250,7 @@ fn check_files(spec: &SystemSpec) -> Result<(), Mistake> {
             ("kernel", &bare),
             ("cmdline", &with_cmdline),
             ("initrd", &with_initrd),
+            ("exec", &with_exec),
             ("share", guest),
         ] {
             let place = Some((Part::Guest, name.clone()));

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use regex_lite::Regex;
-use tandem_devices::stream::Stream;
 use tandem_spec::{Expectations, Outcome, status, values};
 
 use super::lines::LineSplitter;
 use super::referee::Referee;
+use crate::guest::{AGENT_NEEDS, OwnDeadline, PreparedGuest};
 
 /// How much of a line a message quotes.
 const QUOTED: usize = 200;
@@ -27,6 +27,22 @@ struct Progress {
     /// The `expect` patterns that no line has matched yet.
     unmatched: Vec<Regex>,
     has_passed: bool,
+    /// Its line has completed the system's pass. How far it gets before it is stopped is chance, so
+    /// nothing that it does from then on counts.
+    has_had_last_word: bool,
+    /// Whether its command cannot start, because the guest's agent has not answered.
+    awaits_agent: bool,
+    /// A guest's own timeout, which its pass lifts.
+    deadline: Option<OwnDeadline>,
+}
+
+impl Progress {
+    fn pass(&mut self) {
+        self.has_passed = true;
+        if let Some(deadline) = &self.deadline {
+            deadline.lift();
+        }
+    }
 }
 
 impl Judge {
@@ -47,7 +63,13 @@ impl Judge {
             fail_on,
             expect_status: expectations.expect_status,
             has_command,
-            progress: Mutex::new(Progress { unmatched, has_passed: false }),
+            progress: Mutex::new(Progress {
+                unmatched,
+                has_passed: false,
+                has_had_last_word: false,
+                awaits_agent: has_command,
+                deadline: None,
+            }),
         })
     }
 
@@ -57,32 +79,41 @@ impl Judge {
         self.has_patterns.then(|| LineSplitter::new(move |line| judge.see_line(line)))
     }
 
-    /// Sees each line of `console` before the guest goes on, so a line always counts before the
+    /// Sees each line of the guest's console before the guest goes on, so a line always counts before the
     /// guest's end, however slow the console's reader is.
-    pub(super) fn watch_console(
+    pub(super) fn watch_guest(
         self: &Arc<Self>,
-        console: &Stream,
+        guest: &PreparedGuest,
     ) -> Option<Arc<Mutex<LineSplitter>>> {
+        self.progress.lock().deadline = Some(guest.own_deadline());
         let lines = Arc::new(Mutex::new(self.lines()?));
         let tap = lines.clone();
-        console.set_tap(move |bytes| tap.lock().feed(bytes));
+        guest.console().set_tap(move |bytes| tap.lock().feed(bytes));
         Some(lines)
     }
 
+    pub(super) fn see_agent(&self) {
+        self.progress.lock().awaits_agent = false;
+    }
+
     fn see_line(&self, line: &str) {
+        let mut progress = self.progress.lock();
+        if progress.has_had_last_word {
+            return;
+        }
         if let Some(pattern) = self.fail_on.iter().find(|pattern| pattern.is_match(line)) {
             let quoted: String = line.chars().take(QUOTED).collect();
             let why = format!("the line {quoted:?} matches {}, which fails it", quote(pattern));
             return self.referee.report(self.member, Outcome::Unexpected(why));
         }
-        let mut progress = self.progress.lock();
         if progress.unmatched.is_empty() {
             return;
         }
         progress.unmatched.retain(|pattern| !pattern.is_match(line));
         if progress.unmatched.is_empty() && !self.has_command && self.expect_status.is_none() {
-            progress.has_passed = true;
+            progress.pass();
             self.referee.report(self.member, Outcome::Expected);
+            progress.has_had_last_word = self.referee.is_decided();
         }
     }
 
@@ -98,21 +129,29 @@ impl Judge {
         };
         if progress.has_passed {
             // How a member ends cleanly after its pass does not matter, but a crash does.
-            let is_harmless = is_clean || self.expect_status == Some(outcome.exit_status());
+            let is_too_late = progress.has_had_last_word && !matches!(outcome, Outcome::Failed(_));
+            let is_harmless =
+                is_clean || is_too_late || self.expect_status == Some(outcome.exit_status());
             if !is_harmless {
                 self.referee.report(self.member, outcome);
             }
             return;
         }
         let outcome = self.assess(outcome, is_clean, progress.unmatched.first());
-        progress.has_passed = outcome.exit_status() == status::SUCCESS;
+        if outcome.exit_status() == status::SUCCESS {
+            progress.pass();
+        }
         self.referee.report(self.member, outcome);
     }
 
     /// What the end of a member that has not passed yet amounts to.
     fn assess(&self, outcome: Outcome, is_clean: bool, unmatched: Option<&Regex>) -> Outcome {
         let status = outcome.exit_status();
-        let is_members_own = !matches!(outcome, Outcome::Failed(_) | Outcome::Stopped);
+        let is_members_own = match outcome {
+            Outcome::Failed(_) | Outcome::Stopped | Outcome::NoStatus(_) => false,
+            Outcome::TimedOut => !self.referee.is_past_shared_deadline(),
+            _ => true,
+        };
         match self.expect_status {
             Some(expected) if expected == status && is_members_own => {}
             Some(expected) if is_clean => {
@@ -133,13 +172,13 @@ impl Judge {
         }
     }
 
-    /// The first pattern that is still awaited, for the message at a timeout.
-    pub(super) fn awaited_line(&self) -> Option<String> {
-        self.progress
-            .lock()
-            .unmatched
-            .first()
-            .map(|pattern| format!("no line matched {}", quote(pattern)))
+    /// What the member has yet to do, for the message at a timeout or a crash.
+    pub(super) fn awaited(&self) -> Option<String> {
+        let progress = self.progress.lock();
+        if progress.awaits_agent {
+            return Some(format!("its agent has not answered; {AGENT_NEEDS}"));
+        }
+        progress.unmatched.first().map(|pattern| format!("no line matched {}", quote(pattern)))
     }
 }
 

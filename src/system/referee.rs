@@ -13,9 +13,12 @@ use crate::stop::StopToken;
 /// How long a run that was cut short still waits for the readers of its output.
 const OUTPUT_GRACE: Duration = Duration::from_millis(500);
 
+/// How long an outside process has between SIGTERM and SIGKILL.
+pub(super) const PROCESS_GRACE: Duration = Duration::from_secs(2);
+
 /// What the rules need to know of a member.
 #[derive(Clone)]
-pub(super) struct Seat {
+pub(super) struct Entrant {
     pub(super) is_guest: bool,
     pub(super) is_judged: bool,
 }
@@ -31,7 +34,7 @@ pub(super) struct Decision {
 /// The rules, apart from threads and time.
 #[derive(Clone)]
 pub(super) struct Scores {
-    seats: Vec<Seat>,
+    entrants: Vec<Entrant>,
     /// By member: how it has passed or failed, if it has.
     pub(super) outcomes: Vec<Option<Outcome>>,
     pub(super) decision: Option<Decision>,
@@ -40,8 +43,8 @@ pub(super) struct Scores {
 impl Scores {
     /// Whether the system cannot pass before this member has.
     pub(super) fn awaits(&self, member: usize) -> bool {
-        let Seat { is_guest, is_judged } = self.seats[member];
-        let none_is_judged = !self.seats.iter().any(|seat| seat.is_judged);
+        let Entrant { is_guest, is_judged } = self.entrants[member];
+        let none_is_judged = !self.entrants.iter().any(|it| it.is_judged);
         (is_judged || is_guest && none_is_judged) && self.outcomes[member].is_none()
     }
 
@@ -57,13 +60,16 @@ impl Scores {
         if self.has_failed() || is_late {
             return;
         }
-        if is_success && !self.seats[member].is_judged && self.seats.iter().any(|it| it.is_judged) {
+        if is_success
+            && !self.entrants[member].is_judged
+            && self.entrants.iter().any(|it| it.is_judged)
+        {
             outcome = Outcome::EndedEarly(outcome.into());
         }
         self.outcomes[member] = Some(outcome.clone());
         if outcome.exit_status() != status::SUCCESS {
             self.decision = Some(Decision { outcome, culprit: Some(member) });
-        } else if !(0..self.seats.len()).any(|member| self.awaits(member)) {
+        } else if !(0..self.entrants.len()).any(|member| self.awaits(member)) {
             self.decision = Some(Decision { outcome, culprit: None });
         }
     }
@@ -82,29 +88,42 @@ struct State {
     busy_threads: usize,
     /// When the run was cut short from outside.
     interrupted_at: Option<Instant>,
+    /// The processes whose output from before the decision is still to be judged.
+    unjudged_processes: usize,
+    /// When the members were told to end.
+    ended_at: Option<Instant>,
 }
 
 pub(super) struct Referee {
     state: Mutex<State>,
     /// Raised at each change of the state.
     changed: EventFlag,
+    decided: EventFlag,
     deadline: Option<Instant>,
     token: StopToken,
-    /// The first is raised at the decision. The second is the token's.
+    /// The first is raised once the decision is final. The second is the token's.
     stop_flags: [Arc<EventFlag>; 2],
     end_processes: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Referee {
     pub(super) fn new(
-        seats: Vec<Seat>,
+        entrants: Vec<Entrant>,
         deadline: Option<Instant>,
         token: StopToken,
         end_processes: impl Fn() + Send + Sync + 'static,
     ) -> Result<Self, Error> {
-        let scores = Scores { outcomes: vec![None; seats.len()], seats, decision: None };
+        let unjudged_processes = entrants.iter().filter(|it| !it.is_guest).count();
+        let scores = Scores { outcomes: vec![None; entrants.len()], entrants, decision: None };
         Ok(Self {
-            state: Mutex::new(State { scores, busy_threads: 0, interrupted_at: None }),
+            state: Mutex::new(State {
+                scores,
+                busy_threads: 0,
+                interrupted_at: None,
+                unjudged_processes,
+                ended_at: None,
+            }),
+            decided: EventFlag::new()?,
             changed: EventFlag::new()?,
             deadline,
             stop_flags: [Arc::new(EventFlag::new()?), token.flag().clone()],
@@ -120,6 +139,26 @@ impl Referee {
     /// Each member must end when one of these is raised.
     pub(super) fn stop_flags(&self) -> &[Arc<EventFlag>] {
         &self.stop_flags
+    }
+
+    /// Raised at the decision.
+    pub(super) fn decided(&self) -> &EventFlag {
+        &self.decided
+    }
+
+    pub(super) fn is_decided(&self) -> bool {
+        self.state.lock().scores.decision.is_some()
+    }
+
+    /// Says that all which a process wrote before the decision has been judged. A pass ends the
+    /// members only after that, so what a process prints while it is ended cannot fail the run.
+    pub(super) fn process_is_judged(&self) {
+        self.update(|state| state.unjudged_processes -= 1);
+    }
+
+    /// Whether a timeout now is that of several members, and so no one member's own.
+    pub(super) fn is_past_shared_deadline(&self) -> bool {
+        self.is_past_deadline() && self.state.lock().scores.entrants.len() > 1
     }
 
     /// Takes in how a member has passed or failed.
@@ -203,7 +242,12 @@ impl Referee {
                 state.interrupted_at.get_or_insert_with(Instant::now);
             }
             let cut_short = state.interrupted_at.into_iter().chain(self.deadline).min();
+            // The time that a process is given to end is no sign of output that is stuck.
+            let has_processes = state.scores.entrants.iter().any(|it| !it.is_guest);
+            let processes_end =
+                state.ended_at.filter(|_| has_processes).map(|at| at + PROCESS_GRACE);
             drop(state);
+            let cut_short = cut_short.map(|at| processes_end.map_or(at, |end| end.max(at)));
             let give_up = cut_short.and_then(|at| at.checked_add(OUTPUT_GRACE));
             if give_up.is_some_and(|at| at <= Instant::now()) {
                 let fallback =
@@ -222,9 +266,14 @@ impl Referee {
 
     fn update(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
-        let was_open = state.scores.decision.is_none();
         change(&mut state);
-        if was_open && state.scores.decision.is_some() {
+        let is_decided = state.scores.decision.is_some();
+        if is_decided {
+            self.decided.raise();
+        }
+        let is_final = state.scores.has_failed() || is_decided && state.unjudged_processes == 0;
+        if is_final && state.ended_at.is_none() {
+            state.ended_at = Some(Instant::now());
             // Processes go first. One that saw its guest leave might fail for that reason alone.
             (self.end_processes)();
             self.stop_flags[0].raise();
@@ -237,13 +286,13 @@ impl Referee {
 mod tests {
     use super::*;
 
-    /// `seats` has a letter for each member: `g` for a guest, `p` for a process, in capitals if judged.
-    fn decide(seats: &str, reports: &[(usize, Outcome)]) -> Option<(u8, Option<usize>)> {
-        let seat =
-            |it: char| Seat { is_guest: matches!(it, 'g' | 'G'), is_judged: it.is_uppercase() };
-        let outcomes = vec![None; seats.len()];
+    /// `entrants` has a letter for each member: `g` for a guest, `p` for a process, in capitals if judged.
+    fn decide(entrants: &str, reports: &[(usize, Outcome)]) -> Option<(u8, Option<usize>)> {
+        let entrant =
+            |it: char| Entrant { is_guest: matches!(it, 'g' | 'G'), is_judged: it.is_uppercase() };
+        let outcomes = vec![None; entrants.len()];
         let mut scores =
-            Scores { seats: seats.chars().map(seat).collect(), outcomes, decision: None };
+            Scores { entrants: entrants.chars().map(entrant).collect(), outcomes, decision: None };
         reports.iter().for_each(|(member, outcome)| scores.report(*member, outcome.clone()));
         scores.decision.map(|it| (it.outcome.exit_status(), it.culprit))
     }

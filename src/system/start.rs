@@ -14,12 +14,12 @@ use super::check::{Part, check};
 use super::judge::Judge;
 use super::output::{OutputStream, Outputs};
 use super::process::{Helper, HelperKind, Pipes};
-use super::referee::{Referee, Seat};
+use super::referee::{Entrant, Referee};
 use super::verdict::Verdict;
 use super::watch::{self, GuestWatch, StartingLine};
 use super::wiring::Wiring;
 use super::{Member, Services, System};
-use crate::guest::{Builder, Guest, Links, NO_AGENT, PreparedGuest, Trace};
+use crate::guest::{Builder, Guest, Links, PreparedGuest, Trace};
 use crate::stop::{StopToken, deadline_after};
 
 /// A system that is checked, and whose helper for outside processes is there. What is left of its
@@ -106,14 +106,9 @@ impl PreparedSystem {
     ) -> Result<(Vec<Broker>, Vec<PreparedGuest>), Error> {
         let (brokers, ends) = self.wiring().connect()?;
         let prepare = |(index, links): (usize, Links)| {
-            let (name, spec) = &self.builder.spec.guests[index];
+            let name = &self.builder.spec.guests[index].0;
             let blame = |error| Part::Guest.blame(name, error);
-            let guest =
-                PreparedGuest::new(&self.guest(index, links), deadline, stops).map_err(blame)?;
-            if spec.exec.is_some() && !guest.has_agent() {
-                return Err(blame(Error::config(NO_AGENT)));
-            }
-            Ok(guest)
+            PreparedGuest::new(&self.guest(index, links), deadline, stops).map_err(blame)
         };
         Ok((brokers, ends.into_iter().enumerate().map(prepare).collect::<Result<_, _>>()?))
     }
@@ -130,7 +125,10 @@ impl PreparedSystem {
         let (brokers, guests) = self.prepare_guests(referee.deadline(), referee.stop_flags())?;
 
         let (spec, (helper, pipes)) = (self.builder.spec, self.helper.unzip());
-        let orders = helper.as_ref().map(Helper::orders);
+        // This comes before any guest can pass, or a process that cannot start would go unnoticed.
+        if let Some(helper) = &helper {
+            helper.orders().start();
+        }
         let services = Mutex::new(Some(Services { _brokers: brokers, _helper: helper }));
         // From here on, an error drops the system, which ends the members that have started.
         let mut system =
@@ -144,7 +142,7 @@ impl PreparedSystem {
             let has_command = spec.exec.is_some();
             let judge =
                 Judge::new(&system.referee, system.members.len(), &spec.expectations, has_command);
-            let console_lines = judge.watch_console(guest.console());
+            let console_lines = judge.watch_guest(&guest);
             let guest = Arc::new(guest.launch()?);
             let outputs = Arc::new(Outputs::new(name, open.clone()));
             system.members.push(Member {
@@ -172,20 +170,17 @@ impl PreparedSystem {
                 .referee
                 .spawn("tandem-process", move || pipes.follow(&spec, &judge, &outputs, &referee))?;
         }
-        if let Some(orders) = orders {
-            orders.start();
-        }
         Ok(system)
     }
 
     fn referee(&self) -> Result<Referee, Error> {
         let spec = &self.builder.spec;
         let guests =
-            spec.guests.iter().map(|(_, it)| Seat { is_guest: true, is_judged: it.is_judged() });
+            spec.guests.iter().map(|(_, it)| Entrant { is_guest: true, is_judged: it.is_judged() });
         let processes = spec
             .processes
             .iter()
-            .map(|(_, it)| Seat { is_guest: false, is_judged: it.expectations.can_pass() });
+            .map(|(_, it)| Entrant { is_guest: false, is_judged: it.expectations.can_pass() });
         let token = self.builder.stop.clone().map_or_else(StopToken::new, Ok)?;
         let orders = self.helper.as_ref().map(|(helper, _)| helper.orders());
         let end_processes = move || orders.iter().for_each(|orders| orders.end());

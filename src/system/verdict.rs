@@ -71,15 +71,14 @@ impl Verdict {
     pub fn not_started(spec: &SystemSpec, outcome: Outcome, message: String) -> Self {
         let guests = spec.guests.iter().map(|(name, _)| (name, true));
         let members = guests.chain(spec.processes.iter().map(|(name, _)| (name, false)));
-        let members =
-            members.map(|(name, is_guest)| MemberVerdict::new(name, is_guest, outcome.clone()));
-        Self {
-            members: members.collect(),
-            outcome,
-            failed_member: None,
-            elapsed: Duration::ZERO,
-            message,
-        }
+        let members = members
+            .map(|(name, is_guest)| MemberVerdict::new(name, is_guest, outcome.clone()))
+            .collect();
+        let failed_member = match &outcome {
+            Outcome::Failed(error) => error.member().map(String::from),
+            _ => None,
+        };
+        Self { members, outcome, failed_member, elapsed: Duration::ZERO, message }
     }
 
     /// Replaces the verdict with a failure of the whole run that came to light after its end.
@@ -123,7 +122,7 @@ impl Verdict {
 
 /// Names the members that had not passed, since any of them may be the one that hung.
 fn describe_timeout<'a>(awaited: impl Iterator<Item = &'a Member>) -> String {
-    let describe = |member: &Member| match (member.label(), member.judge.awaited_line()) {
+    let describe = |member: &Member| match (member.label(), member.judge.awaited()) {
         (Some(label), Some(line)) => Some(format!("{label} ({line})")),
         (label, line) => label.or(line.map(|line| format!("the guest ({line})"))),
     };
@@ -143,7 +142,13 @@ impl Member {
     }
 
     fn describe(&self, outcome: &Outcome) -> String {
-        self.label().map_or_else(|| outcome.to_string(), |label| format!("{label}: {outcome}"))
+        let label = self.label().map(|label| format!("{label}: ")).unwrap_or_default();
+        match (outcome, self.judge.awaited()) {
+            (Outcome::Panicked | Outcome::TripleFault | Outcome::TimedOut, Some(awaited)) => {
+                format!("{label}{outcome} ({awaited})")
+            }
+            _ => format!("{label}{outcome}"),
+        }
     }
 
     fn verdict(&self, outcome: &Outcome) -> MemberVerdict {

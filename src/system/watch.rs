@@ -101,6 +101,7 @@ impl GuestWatch {
             if let Some(no_status) = self.await_boot()? {
                 return Ok(no_status);
             }
+            self.judge.see_agent();
             if let Some(runner) = runner.take() {
                 runner.wait_for_the_others();
             }

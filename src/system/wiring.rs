@@ -11,6 +11,7 @@ use tandem_link::ivshmem::{Broker, BrokerOptions};
 use tandem_sandbox::{Access, Grant};
 use tandem_spec::{Error, LinkKind, LinkSpec, Side, SystemSpec};
 
+use super::PAIR_LINK;
 use crate::guest::Links;
 use crate::ivshmem::{Ivshmem, Server};
 use crate::link::{Link, Place};
@@ -86,7 +87,8 @@ impl<'a> Wiring<'a> {
     }
 
     fn add_mailbox(&self, name: &str, link: &LinkSpec, ends: &mut [Links]) {
-        let local = || Place::Local(LocalLink::default(), Some(name.into()));
+        // A pair's link has no name in messages and traces.
+        let local = || Place::Local(LocalLink::default(), (name != PAIR_LINK).then(|| name.into()));
         let place = self.socket(name).map_or_else(local, Place::Socket);
         // Whichever guest joins first makes the memory, so it must know the size that either names.
         let sizes = self.guests_of(link).filter_map(|index| self.spec.guests[index].1.sockets.shm);

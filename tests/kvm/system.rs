@@ -85,6 +85,63 @@ fn the_first_failure_ends_all_and_bears_its_members_name() {
 }
 
 #[test]
+fn what_a_process_does_while_it_is_ended_is_no_failure() {
+    let stubborn = "trap 'echo error' TERM; echo ready; while :; do sleep 0.1; done";
+    let stubborn = shell("p", stubborn, "expect = 'ready'\nfail_on = 'error'");
+    let finished = Project::new(&(node("g", "", "") + &stubborn)).run(&[]);
+    assert_has(&finished.assert_ended(0, "expected").text(), "[p] error");
+
+    let folder = Scratch::new();
+    let (ready, marker) = (folder.path("ready"), "trap '' TERM; touch $0; exec sleep 600");
+    let system = System::builder()
+        .guest("g", Guest::builder(NODE).cmdline("say:ok").expect("ok"))
+        .process("deaf", Process::new(["sh", "-c", marker, &ready]))
+        .process(
+            "waiter",
+            Process::new(["sh", "-c", "until test -e $0; do sleep 0.01; done", &ready])
+                .expect_status(0),
+        );
+    let system = system.start().unwrap();
+    assert_eq!(system.guest("g").unwrap().wait(), Outcome::Stopped);
+    assert!(system.stop().passed());
+}
+
+#[test]
+fn a_line_that_a_process_wrote_before_the_pass_always_counts() {
+    let sender = format!("echo error; exec {TANDEM} peer {{link.l}} send 0");
+    let tables = node("g", "await:1", "expect = 'word'")
+        + "[link.l]\nguests = ['g']\n"
+        + &shell("p", &sender, "fail_on = 'error'");
+    Project::new(&tables).run(&[]).assert_ended(122, "unexpected");
+}
+
+#[test]
+fn a_process_that_cannot_start_fails_a_run_whose_guest_passes_at_once() {
+    let idle: String = (0..16).map(|index| node(&format!("idle{index}"), "", "")).collect();
+    let tables = node("g", "say:ok", "expect = 'ok'") + &idle + "[process.p]\ncommand = ['/none']";
+    let finished = Project::new(&tables).run(&[]);
+    assert_eq!(finished.assert_ended(125, "failed").result["failed_member"], "p");
+}
+
+#[test]
+fn a_guest_that_cannot_start_is_the_failed_member() {
+    let tables = node("good", "", "") + &node("bad", "", "mbox_peer = '/none/socket'");
+    let finished = Project::new(&tables).run(&[]);
+    assert_eq!(finished.assert_ended(125, "failed").result["failed_member"], "bad");
+}
+
+#[test]
+fn a_guests_own_timeout_ends_with_its_pass_and_the_systems_is_never_expected() {
+    let passer = node("g", "say:ok echo:1", "expect = 'ok'\ntimeout = 2");
+    let late = format!("sleep 2.5; exec {TANDEM} peer {{link.l}} send 0 --reply");
+    let tables = passer + "[link.l]\nguests = ['g']\n" + &shell("p", &late, "expect_status = 0");
+    Project::new(&tables).run(&[]).assert_ended(0, "expected");
+
+    let tables = node("g", "", "expect_status = 124") + &node("other", "", "");
+    Project::new(&tables).run(&["--timeout", "0.1"]).assert_ended(124, "timeout");
+}
+
+#[test]
 fn with_none_judged_every_guest_must_end_and_a_reset_gives_0() {
     let (off, reset, idle) =
         (node("a", "off", ""), node("b", "reset", ""), shell("idle", "sleep 1000", ""));

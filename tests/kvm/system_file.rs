@@ -98,6 +98,9 @@ fn a_mistake_gets_its_file_line_key_and_the_nearest_name() {
         ("\"node.elf\"\nmemory", "\"nod.elf\"\nmemory", "5: guest.asker.kernel", "No such file"),
         ("prefault = \"off\"", "initrd = 'lost'", "14: guest.echo.initrd", "No such file"),
         ("prefault = \"off\"", "share = 'lost'", "14: guest.echo.share", "No such file"),
+        ("prefault = \"off\"", "share = ''", "14: guest.echo.share", "is not DIR"),
+        ("prefault = \"off\"", "exec = 'true'", "14: guest.echo.exec", "not Linux"),
+        ("\"-f\"", "3.10", "23: process.tool.command", "in quotes"),
         ("\"mailbox\"", "\"shmem\"", "17: link.control.kind", "mailbox or ivshmem"),
         ("\"echo\"]", "\"ecko\"]", "18: link.control.guests", "did you mean \"echo\"?"),
         ("\"echo\"]", "\"asker\"]", "18: link.control.guests", "twice"),
@@ -135,6 +138,30 @@ fn checking_runs_and_writes_nothing_and_a_bad_file_leaves_no_green_report() {
     project.folder.file("tandem.toml", "version = 1");
     project.run(&["--junit", "report"]).assert_ended(125, "failed");
     assert_eq!(junit_cases(&project.folder.path("report")), [["error", "", ""]]);
+
+    project.folder.file("tandem.toml", "version = 1\n[guest.a]\nkernel = 'mine'\nmisspelt = 1");
+    let kernel = project.folder.file("mine", "\x7fELF");
+    project.run(&["--junit", "mine"]).assert_refused(&["misspelt"]);
+    assert_eq!(std::fs::read(kernel).unwrap(), b"\x7fELF");
+}
+
+#[test]
+fn guests_that_name_two_sizes_for_one_mailbox_are_a_mistake() {
+    let guests = node("a", "", "shm = '4K'") + &node("b", "", "shm = '8K'");
+    let project = Project::new(&(guests + "[link.l]\nguests = ['a', 'b']"));
+    project.run(&["--check-file"]).assert_refused(&["link.l.shm: ", "two sizes"]);
+}
+
+#[test]
+fn multiboot_modules_are_found_in_a_folder_with_a_space_and_a_comma() {
+    let scratch = Scratch::new();
+    std::fs::create_dir(scratch.path("a b,c")).unwrap();
+    scratch.file("a b,c/one", "1");
+    scratch.file("a b,c/two", "2");
+    let header = [0x1bad_b002u32, 1 << 16, 0xe451_4ffe, 1 << 20, 1 << 20, 0, 0, 1 << 20];
+    scratch.file("a b,c/kernel", header.map(u32::to_le_bytes).as_flattened());
+    let text = "version = 1\n[guest.g]\nkernel = 'kernel'\ninitrd = 'one x=1,two'";
+    tandem(&["run", &scratch.file("a b,c/tandem.toml", text), "--check-file"]).assert_status(0);
 }
 
 #[test]

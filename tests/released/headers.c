@@ -10,7 +10,8 @@
 #include "tandem_queue.h"
 #include "tandem_regs.h"
 
-/* The kernel's types that tandem_mbox.h points to. */
+/* The kernel's types that tandem_mbox.h uses. */
+typedef unsigned short u16;
 struct device;
 struct mbox_chan;
 struct mbox_client;

@@ -7,7 +7,7 @@ use crate::support::process::{Process, command};
 #[test]
 fn a_program_for_the_released_headers_compiles_and_reads_the_stored_queue() {
     let scratch = Scratch::new();
-    // tandem_mbox.h is for the kernel. It only points to the types in these, so empty ones do.
+    // tandem_mbox.h is for the kernel. headers.c has what it needs of these, so empty ones do.
     std::fs::create_dir(scratch.path("linux")).unwrap();
     scratch.file("linux/mailbox_client.h", "");
     scratch.file("linux/notifier.h", "");

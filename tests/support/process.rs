@@ -112,10 +112,11 @@ impl Finished {
     }
 
     #[track_caller]
-    pub fn assert_ended(&self, status: i32, outcome: &str) {
+    pub fn assert_ended(&self, status: i32, outcome: &str) -> &Self {
         self.assert_status(status);
         assert_eq!(self.result["outcome"], outcome, "{}", self.stderr);
         assert_eq!(self.result["exit_status"], status);
+        self
     }
 
     #[track_caller]

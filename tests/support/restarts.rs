@@ -79,6 +79,7 @@ pub fn restart_under_traffic(mode: Mode, rounds: u64) {
             0,
             "a signal from the old boot, round {round}"
         );
+        assert_eq!(restarter.get(TXDONE), 0, "an answer to the old boot, round {round}");
         assert_eq!(restarter.guest.read(4, restarter.bars[2]), round, "the memory stays");
         assert_eq!((restarter.get(LINK), restarter.get(CFG) >> 16), (1 << 16 | 1, 0));
         if round == 8 {

@@ -74,8 +74,20 @@ pub enum LinkChange<'a> {
 
 type Observer = Box<dyn FnMut(LinkChange) + Send>;
 
+/// Sorts the signals that are sent between a peer's departure and the offer to the next one. Until
+/// the sender has seen the departure, it means them for the peer that left.
+#[derive(Clone, Copy)]
+enum Departure {
+    /// There has been none, or the next peer has the eventfds already.
+    None,
+    Unseen,
+    /// With the events that were signalled before, by [`Event::index`]. They are set aside.
+    Seen([bool; EVENTS]),
+}
+
 struct PeerState {
     peer: Peer,
+    departure: Departure,
     observer: Option<Observer>,
     /// A failure that came while there was no observer. The next observer gets it.
     failure: Option<Error>,
@@ -120,7 +132,8 @@ impl End {
     ) -> Result<Arc<Self>, Error> {
         let met = EventFlag::new()?;
         let peer = Peer { attached: false, attachments: 0, outgoing };
-        let state = Mutex::new(PeerState { peer, observer: None, failure: None });
+        let departure = Departure::None;
+        let state = Mutex::new(PeerState { peer, departure, observer: None, failure: None });
         Ok(Arc::new(Self { side, memory, words, incoming, met, state }))
     }
 
@@ -211,6 +224,7 @@ impl End {
         if is_restart {
             self.drop_held_signals();
         }
+        self.sort_outgoing_signals(is_restart);
         Ok(EndResources {
             side: self.side.other(),
             memory: self.memory.clone(),
@@ -218,6 +232,33 @@ impl End {
             incoming: self.peer().outgoing,
             outgoing: self.incoming.clone(),
         })
+    }
+
+    /// Records that this end's user has seen the departure of its `attachments`th peer. What it
+    /// signals from now on is meant for the next peer. It must not be called from the observer.
+    pub fn see_departure(&self, attachments: u64) {
+        let PeerState { peer, departure, .. } = &mut *self.state.lock();
+        if matches!(departure, Departure::Unseen) && peer.attachments == attachments {
+            *departure = Departure::Seen(peer.outgoing.each_ref().map(|flag| flag.take()));
+        }
+    }
+
+    /// A new peer gets all that was signalled while there was none. A peer that has restarted gets
+    /// nothing that was meant for its old boot, and every TX_DONE was.
+    fn sort_outgoing_signals(&self, is_restart: bool) {
+        let PeerState { peer, departure, .. } = &mut *self.state.lock();
+        let departure = std::mem::replace(departure, Departure::None);
+        for event in Event::all() {
+            match (departure, event) {
+                (Departure::Unseen, _) | (Departure::Seen(_), Event::TxDone(_)) if is_restart => {
+                    peer.signal(event).take();
+                }
+                (Departure::Seen(set_aside), _) if !is_restart && set_aside[event.index()] => {
+                    peer.signal(event).raise();
+                }
+                _ => {}
+            }
+        }
     }
 
     fn drop_held_signals(&self) {
@@ -230,7 +271,7 @@ impl End {
     }
 
     pub(crate) fn peer_arrived(&self) {
-        self.change_peer(|peer| {
+        self.change_peer(Departure::None, |peer| {
             peer.attached = true;
             peer.attachments += 1;
         });
@@ -241,7 +282,7 @@ impl End {
     /// it, and would swallow signals meant for the next peer.
     pub(crate) fn peer_left(&self) {
         match fresh_signals() {
-            Ok(outgoing) => self.change_peer(|peer| {
+            Ok(outgoing) => self.change_peer(Departure::Unseen, |peer| {
                 peer.attached = false;
                 peer.outgoing = outgoing;
             }),
@@ -257,8 +298,9 @@ impl End {
         }
     }
 
-    fn change_peer(&self, change: impl FnOnce(&mut Peer)) {
+    fn change_peer(&self, departure: Departure, change: impl FnOnce(&mut Peer)) {
         let state = &mut *self.state.lock();
+        state.departure = departure;
         change(&mut state.peer);
         if let Some(observer) = &mut state.observer {
             observer(LinkChange::Peer(&state.peer));

@@ -265,3 +265,28 @@ fn an_end_that_restarts_keeps_its_side_and_the_memory_and_no_old_signal() {
     assert_eq!((restarter.side(), survivor.peer_word(1), byte), (Side::One, 7, [9]));
     assert_eq!(survivor.peer().attachments, 2);
 }
+
+#[test]
+fn a_restarted_end_gets_only_the_data_that_was_sent_after_its_departure_was_seen() {
+    let events = [Event::Data(0), Event::Data(1), Event::TxDone(1)];
+    for (is_restart, is_seen, expected) in [
+        (true, true, [false, true, false]),
+        (true, false, [false; 3]),
+        (false, true, [true; 3]),
+        (false, false, [true; 3]),
+    ] {
+        let link = LocalLink::default();
+        let [survivor, leaver] = [(); 2].map(|()| link.join(Request::default()).unwrap());
+        let former = std::sync::Arc::clone(&leaver);
+        drop(leaver);
+        survivor.peer().signal(events[0]).raise();
+        if is_seen {
+            survivor.see_departure(1);
+        }
+        events[1..].iter().for_each(|&event| survivor.peer().signal(event).raise());
+        let next = if is_restart { link.rejoin(&former) } else { link.join(Request::default()) };
+        let next = next.unwrap();
+        let arrived = events.map(|event| next.incoming(event).is_raised());
+        assert_eq!(arrived, expected, "restart: {is_restart}, seen: {is_seen}");
+    }
+}

@@ -82,7 +82,7 @@ impl DeviceHandles {
     ) -> Result<Self, Error> {
         let (ram, mut serial_streams) = (vm.ram(), vec![resources.console]);
         let (mut backends, mut agent, mut balloon) = (Vec::<Arc<dyn Backend>>::new(), None, None);
-        if plan.has_agent() {
+        if plan.platform.kernel.has_agent {
             let readable = Arc::new(EventFlag::new()?);
             let [port, com2] = [(); 2].map(|()| Stream::new(true, Some(readable.clone())));
             backends.push(VirtioConsole::new(ram.clone(), port.clone(), AGENT_PORT)?);

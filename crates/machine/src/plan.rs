@@ -1,5 +1,6 @@
 //! What all the boots of one guest have in common.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use kvm_ioctls::Kvm;
@@ -11,6 +12,10 @@ use crate::kvm;
 use crate::memory::FaultClock;
 use crate::share::OpenShare;
 use crate::tuning::{self, HostFacts, Needs};
+
+/// Why a guest takes no command.
+pub const NO_AGENT: &str =
+    "this guest cannot run commands: it is not Linux, or its agent is turned off";
 
 /// A guest whose options are checked and whose files are open. Making one touches no link, so a
 /// start that is refused disturbs no peer.
@@ -27,7 +32,7 @@ impl BootPlan {
     /// `spec` must have passed its own check. `modes` are those of the guest's links, on which the tuning depends.
     pub fn new(spec: &GuestSpec, mut modes: impl Iterator<Item = Mode>) -> Result<Self, Error> {
         let shares = spec.share.iter().enumerate().map(OpenShare::new).collect::<Result<_, _>>()?;
-        let kernel = Kernel::open(spec)?;
+        let kernel = open_kernel(spec)?;
         let kvm = Arc::new(kvm::open()?);
         let platform = Platform::new(&kvm, kernel)?;
         let needs = Needs {
@@ -43,11 +48,6 @@ impl BootPlan {
     pub fn tuning(&self) -> &Tuning {
         &self.tuning
     }
-
-    /// Whether each boot has an agent that runs commands.
-    pub fn has_agent(&self) -> bool {
-        self.platform.kernel.has_agent
-    }
 }
 
 /// Loads the kernel as a boot would, but needs no KVM and runs nothing.
@@ -58,15 +58,27 @@ pub fn try_load(spec: &GuestSpec) -> Result<(), Error> {
 /// Checks the shares and the headers of the kernel, as making a plan would. It needs no KVM.
 pub fn check_files(spec: &GuestSpec) -> Result<(), Error> {
     spec.share.iter().enumerate().try_for_each(|share| OpenShare::new(share).map(drop))?;
-    Kernel::open(spec).map(drop)
+    open_kernel(spec).map(drop)
+}
+
+fn open_kernel(spec: &GuestSpec) -> Result<Kernel, Error> {
+    let kernel = Kernel::open(spec)?;
+    if spec.exec.is_some() && !kernel.has_agent {
+        return Err(Error::config(NO_AGENT));
+    }
+    Ok(kernel)
+}
+
+/// The kernel, and the initrd or the Multiboot modules.
+pub fn input_files(spec: &GuestSpec) -> impl Iterator<Item = PathBuf> {
+    arch::module_files(spec).chain(spec.kernel.clone())
 }
 
 /// The files that a guest needs in a sandbox, apart from the sockets of its links.
 pub fn grants(spec: &GuestSpec) -> Vec<Grant> {
     let named = |path: &str, access| Grant(path.into(), access);
     let mut grants = vec![named("/dev/kvm", Access::Control), named("/proc/self", Access::Read)];
-    let modules = spec.initrd.iter().flat_map(|list| arch::module_files(list));
-    let inputs = modules.chain(spec.kernel.clone()).filter(|path| !path.is_dir());
+    let inputs = input_files(spec).filter(|path| !path.is_dir());
     grants.extend(inputs.map(|path| Grant(path, Access::Read)));
     grants.extend(tuning::host_files(&spec.tuning).iter().map(|path| named(path, Access::Read)));
     grants.extend(FaultClock::grants());

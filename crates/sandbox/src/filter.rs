@@ -71,7 +71,12 @@ fn allowed_arguments(call: Sysno, role: Role) -> Result<Vec<SeccompRule>, Backen
         }
         Sysno::mmap | Sysno::mprotect => (2, bits(libc::PROT_EXEC), vec![0]),
         Sysno::clone => (0, bits(libc::CLONE_THREAD), vec![bits(libc::CLONE_THREAD)]),
-        Sysno::socket | Sysno::socketpair => (0, u32::MAX, vec![bits(libc::AF_UNIX)]),
+        // A datagram socket could send to any path without connecting.
+        Sysno::socket | Sysno::socketpair => {
+            let family = condition(0, u32::MAX, bits(libc::AF_UNIX))?;
+            let kind = condition(1, SOCKET_TYPE_MASK, bits(libc::SOCK_STREAM))?;
+            return Ok(vec![SeccompRule::new(vec![family, kind])?]);
+        }
         Sysno::tgkill => (0, u32::MAX, vec![std::process::id()]),
         Sysno::prlimit64 | Sysno::sched_setaffinity => (0, u32::MAX, vec![0]),
         Sysno::prctl => {
@@ -80,17 +85,17 @@ fn allowed_arguments(call: Sysno, role: Role) -> Result<Vec<SeccompRule>, Backen
         Sysno::fcntl => (1, u32::MAX, FCNTLS.map(bits).into()),
         _ => return Ok(Vec::new()),
     };
-    let rule = |value: u32| {
-        let matches =
-            if mask == u32::MAX { SeccompCmpOp::Eq } else { SeccompCmpOp::MaskedEq(mask.into()) };
-        SeccompRule::new(vec![SeccompCondition::new(
-            argument,
-            SeccompCmpArgLen::Dword,
-            matches,
-            value.into(),
-        )?])
-    };
+    let rule = |value| SeccompRule::new(vec![condition(argument, mask, value)?]);
     values.into_iter().map(rule).collect()
+}
+
+/// The bits of a socket's type that are no flags.
+const SOCKET_TYPE_MASK: u32 = 0xf;
+
+fn condition(argument: u8, mask: u32, value: u32) -> Result<SeccompCondition, BackendError> {
+    let matches =
+        if mask == u32::MAX { SeccompCmpOp::Eq } else { SeccompCmpOp::MaskedEq(mask.into()) };
+    SeccompCondition::new(argument, SeccompCmpArgLen::Dword, matches, value.into())
 }
 
 fn instruction(code: u16, k: u32, jt: u8, jf: u8) -> sock_filter {

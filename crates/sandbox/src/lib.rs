@@ -157,6 +157,7 @@ mod tests {
             (libc::SYS_execve, [0, 0, 0], "execve"),
             (libc::SYS_ptrace, [0, 0, 0], "ptrace"),
             (libc::SYS_socket, [libc::AF_INET, libc::SOCK_STREAM, 0], "socket"),
+            (libc::SYS_socket, [libc::AF_UNIX, libc::SOCK_DGRAM, -1], "socket"),
             (libc::SYS_ioctl, [-1, 0x5412, 0], "ioctl 0x5412"),
             (libc::SYS_mprotect, [0, 0, libc::PROT_EXEC], "mprotect"),
             (libc::SYS_clone, [libc::CLONE_SIGHAND, 0, 0], "clone"),

@@ -22,6 +22,8 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     cause: Option<Arc<Cause>>,
+    /// The member of a system that is to blame.
+    member: Option<Box<str>>,
 }
 
 /// The cause of an [`Error`].
@@ -72,7 +74,7 @@ impl Error {
 impl Error {
     /// An error that has no other behind it.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), cause: None }
+        Self { kind, message: message.into(), cause: None, member: None }
     }
 
     /// An option is out of range, or the options do not fit together.
@@ -83,7 +85,7 @@ impl Error {
     /// Keeps `cause`, and has its text.
     pub fn from_cause(kind: ErrorKind, cause: impl Into<Box<Cause>>) -> Self {
         let cause: Arc<Cause> = cause.into().into();
-        Self { kind, message: cause.to_string(), cause: Some(cause) }
+        Self { kind, message: cause.to_string(), cause: Some(cause), member: None }
     }
 
     /// A guest's output could not be passed on.
@@ -105,6 +107,16 @@ impl Error {
     /// Puts what the error is about before its text, with a colon.
     pub fn about(self, subject: impl fmt::Display) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self }
+    }
+
+    /// Records which member of a system is to blame.
+    pub fn of_member(self, name: &str) -> Self {
+        Self { member: Some(name.into()), ..self }
+    }
+
+    /// The name that [`Self::of_member`] has recorded.
+    pub fn member(&self) -> Option<&str> {
+        self.member.as_deref()
     }
 
     /// Adds `text`, such as advice, to the end.

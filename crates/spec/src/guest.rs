@@ -45,7 +45,7 @@ pub struct GuestSpec {
     pub mode: Option<Mode>,
     /// Run this shell command in the guest, pass its output on, and exit with its status
     #[cfg_attr(feature = "clap", arg(long, value_name = "COMMAND", allow_hyphen_values = true))]
-    #[serde(deserialize_with = "de::parsed")]
+    #[serde(deserialize_with = "de::text")]
     pub exec: Option<OsString>,
     /// Mount a host folder in the guest, by default at the same path; may be repeated
     #[cfg_attr(feature = "clap", arg(long, value_name = "DIR[:MOUNT][:ro]"))]
@@ -83,6 +83,11 @@ pub struct GuestSpec {
     pub tuning: TuningRequest,
 
     // Only the library sets the rest.
+    /// The folder from which the paths in `initrd` count. It cannot be put into that text, where a
+    /// space or a comma has a meaning.
+    #[cfg_attr(feature = "clap", arg(skip))]
+    #[serde(skip)]
+    pub initrd_folder: PathBuf,
     /// Give a Linux guest its agent although there is no `exec`.
     #[cfg_attr(feature = "clap", arg(skip))]
     #[serde(skip)]

@@ -33,9 +33,10 @@ impl FromStr for ShareSpec {
             None => (paths, None),
         };
         // A mode that is misspelt must not become part of the mount point of a writable share.
-        let is_mode = |last: &str| !last.contains('/');
-        if mount_point.and_then(|it| it.rsplit_once(':')).is_some_and(|(_, last)| is_mode(last))
-            && paths == text
+        let is_mode = |last: &str| !last.contains(|it: char| it == '/' || it.is_ascii_digit());
+        if folder.is_empty()
+            || mount_point.and_then(|it| it.rsplit_once(':')).is_some_and(|(_, last)| is_mode(last))
+                && paths == text
         {
             return Err(refuse());
         }
@@ -54,10 +55,10 @@ mod tests {
         for text in ["d:/m:ro", "d:/m:RO", "d:/m: ro ", "d:/m:readonly", "d:/m:Read-Only"] {
             assert_eq!(text.parse(), Ok(expected.clone()), "{text}");
         }
-        for text in ["d:/m:r", "d:/m:ro,noexec", "d:/m:", "d:r"] {
+        for text in ["d:/m:r", "d:/m:ro,noexec", "d:/m:", "d:r", "", ":/m"] {
             assert!(ShareSpec::from_str(text).unwrap_err().contains(text), "{text}");
         }
-        let with_colon = ShareSpec::from_str("d:/m:1:rw").unwrap();
+        let with_colon = ShareSpec::from_str("d:/m:1").unwrap();
         assert_eq!((with_colon.mount_point, with_colon.read_only), (Some("/m:1".into()), false));
     }
 }

@@ -59,7 +59,7 @@ fn member_status(member: &MemberVerdict, verdict: &Verdict, console: &str) -> Te
                 TestCaseStatus::success()
             }
         }
-        Some(failed) if *failed != member.name => {
+        Some(failed) if *failed != member.name && member.outcome == Outcome::Stopped => {
             let mut skipped = TestCaseStatus::skipped();
             skipped.set_message(format!("{failed} failed first"));
             skipped

@@ -74,7 +74,8 @@ impl SessionOptions {
         // The logs come first, since the reports may lie in their folder.
         let logs = Logs::create(self.log_dir.as_deref(), &spec, &inputs);
         let create = |path: &Option<PathBuf>| {
-            path.as_ref().map(|it| ReportFile::create(it, &inputs)).transpose()
+            let path = path.as_ref().filter(|it| !inputs.might_include(it));
+            path.map(|it| ReportFile::create(it, &inputs)).transpose()
         };
         let (result_file, junit_file) = (create(&self.result)?, create(&self.junit)?);
 

@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::sys::signal::SigSet;
 use rustix::process::{
@@ -17,12 +17,11 @@ use rustix::process::{
 };
 use tandem_os::await_readable;
 
+use crate::system::referee::PROCESS_GRACE;
+
 // The orders, one byte each. The end of their pipe counts as END, and also removes the folder.
 pub(super) const START: u8 = b'S';
 pub(super) const END: u8 = b'E';
-
-/// How long a process has between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(2);
 
 /// One process to run.
 pub(super) struct Job {
@@ -179,7 +178,7 @@ fn end(mut started: Vec<Started>) {
         started.iter().for_each(|it| _ = kill_process_group(Pid::from_child(&it.child), signal));
     };
     signal_all(&started, Signal::TERM);
-    let deadline = Some(Instant::now() + GRACE);
+    let deadline = Some(Instant::now() + PROCESS_GRACE);
     for pidfd in started.iter().filter_map(|it| it.pidfd.as_ref()) {
         let _ = await_readable([pidfd.as_fd()], deadline);
     }

@@ -166,7 +166,8 @@ impl Pipes {
     ) {
         let tees = outputs.open(|| judge.lines());
         let streams = Vec::from_iter(self.outputs.into_iter().zip(tees));
-        let mut follower = Follower { streams, report: self.report, spec, judge, referee };
+        let mut follower =
+            Follower { streams, report: self.report, spec, judge, referee, is_judging: true };
         if let Err(error) = follower.run() {
             let subject = format!("cannot write the output of process {}", outputs.name());
             referee.interrupt(Error::output(error).about(subject).into());
@@ -181,6 +182,8 @@ struct Follower<'a> {
     spec: &'a ProcessSpec,
     judge: &'a Judge,
     referee: &'a Referee,
+    /// Whether its lines still count.
+    is_judging: bool,
 }
 
 impl Follower<'_> {
@@ -188,13 +191,18 @@ impl Follower<'_> {
         loop {
             let tick = Instant::now() + QUIET;
             while Instant::now() < tick {
+                if self.is_judging && self.referee.is_decided() {
+                    self.stop_judging()?;
+                }
                 if !self.copy_some(Some(tick))?.1 {
                     continue;
                 }
                 // What the process wrote before it ended must be judged before its end.
                 self.drain()?;
+                self.streams.iter_mut().try_for_each(|(_, tee)| tee.flush())?;
                 let Some(report) = Report::receive(&mut self.report) else {
-                    if self.referee.scores().decision.is_none() {
+                    // After a pass, the helper ends the process only when its lines are judged.
+                    if self.is_judging {
                         let why = "the helper that runs it has died";
                         self.judge.see_end(Outcome::Failed(Error::new(ErrorKind::Process, why)));
                     }
@@ -209,12 +217,24 @@ impl Follower<'_> {
         }
     }
 
-    /// Waits for output or a report, and reads once from each stream that has some. Returns the
+    /// Judges what the process has written so far, and nothing after it.
+    fn stop_judging(&mut self) -> io::Result<()> {
+        self.drain()?;
+        for (_, tee) in &mut self.streams {
+            tee.lines = None;
+        }
+        self.is_judging = false;
+        self.referee.process_is_judged();
+        Ok(())
+    }
+
+    /// Waits for output, a report or the decision, and reads once from each stream that has some. Returns the
     /// number of bytes, and whether the report pipe can be read.
     fn copy_some(&mut self, deadline: Option<Instant>) -> io::Result<(usize, bool)> {
-        let pipes = self.streams.iter().map(|(pipe, _)| pipe).chain([&self.report]);
-        let mut fds =
-            Vec::from_iter(pipes.map(|it| PollFd::from_borrowed_fd(it.as_fd(), PollFlags::IN)));
+        let pipes = self.streams.iter().map(|(pipe, _)| pipe.as_fd());
+        let decided = Some(self.referee.decided().as_fd()).filter(|_| self.is_judging);
+        let all = pipes.chain(decided).chain([self.report.as_fd()]);
+        let mut fds = Vec::from_iter(all.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
         poll_until(&mut fds, deadline)?;
         let is_ready = Vec::from_iter(fds.iter().map(|fd| !fd.revents().is_empty()));
 
@@ -237,7 +257,7 @@ impl Follower<'_> {
         {
             left -= count;
         }
-        self.streams.iter_mut().try_for_each(|(_, tee)| tee.flush())
+        Ok(())
     }
 
     fn outcome_of(&self, report: Report) -> Outcome {

@@ -136,14 +136,22 @@ impl Mailbox {
 
     /// Returns the register's value and, if the read signals the peer, the eventfd to raise.
     fn read_register(&self, register: Register) -> (u32, Option<Arc<EventFlag>>) {
-        let State { inbox, outbox } = &mut *self.state.lock();
+        let mut state = self.state.lock();
+        let State { inbox, outbox } = &mut *state;
         let value = match register {
             Register::Config => self.config_register(),
             Register::Status => by_channel(Event::Data, inbox.waiting(every(Event::Data))),
             Register::Enable => inbox.enable(),
             Register::Link => {
                 inbox.consume(LINK_CHANGE);
-                link_register(outbox.peer())
+                let (value, attachments) =
+                    (link_register(outbox.peer()), outbox.peer().attachments);
+                if !outbox.peer().attached {
+                    // The end's lock comes before ours, since it holds it while it calls `follow`.
+                    drop(state);
+                    self.end.see_departure(attachments);
+                }
+                value
             }
             Register::TxDone => by_channel(Event::TxDone, inbox.consume(every(Event::TxDone))),
             Register::Data(channel) => {

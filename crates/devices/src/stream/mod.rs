@@ -128,6 +128,13 @@ impl Stream {
         *self.tap.lock() = Some(Box::new(tap));
     }
 
+    /// Gives a line end to the tap alone, so that it never joins the lines of two boots.
+    pub fn break_line(&self) {
+        if let Some(tap) = &mut *self.tap.lock() {
+            tap(b"\n");
+        }
+    }
+
     /// While unblocked, a vCPU does not wait for the reader, so that it can be paused or stopped.
     /// No output is lost by that.
     pub fn set_unblocked(&self, is_unblocked: bool) {

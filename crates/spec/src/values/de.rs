@@ -11,22 +11,38 @@ use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
 use super::CpuList;
 
 /// Any single value, as text.
-struct Text(String);
+struct Text {
+    text: String,
+    is_quoted: bool,
+}
 
 /// One value, or a list of them.
-struct Texts(Vec<String>);
+struct Texts(Vec<Text>);
 
 struct TextVisitor<T>(PhantomData<T>);
 
 macro_rules! visit_scalars {
     ($wrap:expr) => {
-        visit_scalars!($wrap; visit_str: &str, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_bool: bool);
+        fn visit_str<E: Error>(self, value: &str) -> Result<Self::Value, E> {
+            Ok($wrap(Text { text: value.into(), is_quoted: true }))
+        }
+        visit_scalars!($wrap; visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_bool: bool);
     };
     ($wrap:expr; $($method:ident: $scalar:ty),*) => {
         $(fn $method<E: Error>(self, value: $scalar) -> Result<Self::Value, E> {
-            Ok($wrap(value.to_string()))
+            Ok($wrap(Text { text: value.to_string(), is_quoted: false }))
         })*
     };
+}
+
+impl Text {
+    /// For free text, where the number 3.10 or 0x10 would lose its spelling.
+    fn quoted<E: Error>(&self) -> Result<&str, E> {
+        if !self.is_quoted {
+            return Err(E::custom("this is text, so put each value in quotes"));
+        }
+        Ok(&self.text)
+    }
 }
 
 impl Visitor<'_> for TextVisitor<Text> {
@@ -36,7 +52,7 @@ impl Visitor<'_> for TextVisitor<Text> {
         f.write_str("a single value")
     }
 
-    visit_scalars!(Text);
+    visit_scalars!(|text| text);
 }
 
 impl<'de> Visitor<'de> for TextVisitor<Texts> {
@@ -50,7 +66,7 @@ impl<'de> Visitor<'de> for TextVisitor<Texts> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Texts, A::Error> {
         let texts = std::iter::from_fn(|| items.next_element().transpose());
-        texts.map(|item| item.map(|Text(text)| text)).collect::<Result<_, _>>().map(Texts)
+        texts.collect::<Result<_, _>>().map(Texts)
     }
 }
 
@@ -70,14 +86,18 @@ fn single<'de, D: Deserializer<'de>, T, E: Display>(
     from: D,
     parse: impl FnOnce(&str) -> Result<T, E>,
 ) -> Result<Option<T>, D::Error> {
-    parse(&Text::deserialize(from)?.0).map(Some).map_err(D::Error::custom)
+    parse(&Text::deserialize(from)?.text).map(Some).map_err(D::Error::custom)
 }
 
 fn several<'de, D: Deserializer<'de>, T, E: Display>(
     from: D,
     parse: impl Fn(&str) -> Result<T, E>,
 ) -> Result<Vec<T>, D::Error> {
-    Texts::deserialize(from)?.0.iter().map(|text| parse(text).map_err(D::Error::custom)).collect()
+    Texts::deserialize(from)?
+        .0
+        .iter()
+        .map(|text| parse(text.quoted()?).map_err(D::Error::custom))
+        .collect()
 }
 
 macro_rules! by_the_parser_of_that_name {
@@ -113,6 +133,12 @@ pub(crate) fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     single(from, T::from_str)
 }
 
+pub(crate) fn text<'de, D: Deserializer<'de>, T: From<String>>(
+    from: D,
+) -> Result<Option<T>, D::Error> {
+    Ok(Some(Text::deserialize(from)?.quoted()?.to_owned().into()))
+}
+
 pub(crate) fn list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     from: D,
 ) -> Result<Vec<T>, D::Error> {
@@ -125,5 +151,6 @@ pub(crate) fn patterns<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>
 
 /// `"2,4-5"`, or `[2, 4, 5]`.
 pub(crate) fn cpu_list<'de, D: Deserializer<'de>>(from: D) -> Result<Option<CpuList>, D::Error> {
-    Texts::deserialize(from)?.0.join(",").parse().map(Some).map_err(D::Error::custom)
+    let cpus = Vec::from_iter(Texts::deserialize(from)?.0.into_iter().map(|it| it.text));
+    cpus.join(",").parse().map(Some).map_err(D::Error::custom)
 }

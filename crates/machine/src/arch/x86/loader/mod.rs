@@ -178,7 +178,8 @@ fn with_initrd(
     image: &Image,
     info: impl FnOnce(&[(u64, u64, u32)], Range<u64>) -> Vec<u8>,
 ) -> Result<Payload, Error> {
-    let initrd = spec.initrd.as_ref().map(|path| Input::open("initrd", path)).transpose()?;
+    let initrd = spec.initrd.as_ref().map(|path| spec.initrd_folder.join(path));
+    let initrd = initrd.map(|path| Input::open("initrd", &path)).transpose()?;
     // The guest's init reads these parameters to learn what to set up.
     let mut ours = DEFAULT_CMDLINE.to_vec();
     if image.has_agent(spec) {

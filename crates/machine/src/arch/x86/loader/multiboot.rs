@@ -72,10 +72,11 @@ impl Header {
 }
 
 /// Each module's file and string, from QEMU's `FILE ARGUMENTS,FILE ARGUMENTS`.
-fn split_modules(list: &Path) -> Vec<(PathBuf, Vec<u8>)> {
-    let text = list.as_os_str().as_bytes();
-    if list.exists() {
-        return vec![(list.into(), text.into())];
+fn split_modules(spec: &GuestSpec) -> Vec<(PathBuf, Vec<u8>)> {
+    let Some(list) = &spec.initrd else { return Vec::new() };
+    let (text, whole) = (list.as_os_str().as_bytes(), spec.initrd_folder.join(list));
+    if whole.exists() {
+        return vec![(whole, text.into())];
     }
     let (mut strings, mut string, mut bytes) =
         (Vec::new(), Vec::new(), text.iter().copied().peekable());
@@ -89,25 +90,25 @@ fn split_modules(list: &Path) -> Vec<(PathBuf, Vec<u8>)> {
     }
     let with_file = |string: Vec<u8>| {
         let file = string.split(|&byte| byte == b' ').next().unwrap_or_default();
-        (std::ffi::OsStr::from_bytes(file).into(), string)
+        (spec.initrd_folder.join(std::ffi::OsStr::from_bytes(file)), string)
     };
     strings.into_iter().chain([string]).map(with_file).collect()
 }
 
 /// The files that the initrd option names: one initrd, or a list of Multiboot modules.
-pub(crate) fn module_files(list: &Path) -> impl Iterator<Item = PathBuf> {
-    split_modules(list).into_iter().map(|(file, _)| file)
+pub(crate) fn module_files(spec: &GuestSpec) -> impl Iterator<Item = PathBuf> {
+    split_modules(spec).into_iter().map(|(file, _)| file)
 }
 
-fn modules(list: &Path) -> Result<Vec<(Input, Vec<u8>)>, Error> {
+fn modules(spec: &GuestSpec) -> Result<Vec<(Input, Vec<u8>)>, Error> {
     let open = |(file, string): (PathBuf, _)| Ok((Input::open("module", &file)?, string));
-    split_modules(list).into_iter().map(open).collect()
+    split_modules(spec).into_iter().map(open).collect()
 }
 
 /// Builds the Multiboot information, which must fit in one page: the fixed part, the memory map,
 /// the module list and the strings.
 pub(super) fn payload(spec: &GuestSpec, kernel: &Path, image: &Image) -> Result<Payload, Error> {
-    let modules = spec.initrd.as_deref().map_or(Ok(Vec::new()), modules)?;
+    let modules = modules(spec)?;
     let cmdline = cmdline(kernel.as_os_str().as_bytes(), spec, image.cmdline_limit)?;
     let map = layout::memory_map(spec.memory_bytes());
     let address = |words: usize| low(BOOT_INFO + 4 * words as u64);

@@ -12,6 +12,7 @@
 //! | run and judge a whole system, from a builder or a file | [`System`] |
 //! | boot one again | [`Guest::restart`], [`Builder::on_reset`] |
 //! | run commands in one | [`Guest::run`], [`Share`] |
+//! | know that its kernel is sound | [`Builder::strict`], [`Guest::check_kernel`], [`Guest::findings`] |
 //! | talk to its console | [`Guest::wait_for`], [`Guest::type_text`] |
 //! | be its peer | [`HostPeer`] |
 //! | exchange messages with a program in it | [`queue`] |
@@ -71,5 +72,8 @@ pub use system::{ONLY_GUEST, PAIR_LINK, PreparedSystem};
 pub use tandem_devices::ivshmem::IvshmemStats;
 pub use tandem_devices::mailbox::{MailboxRegisters, MailboxState, MailboxStats, VectorState};
 pub use tandem_machine::{MemoryStats, PageFaults, Stats};
-pub use tandem_spec::{Error, ErrorKind, Mode, OnReset, Outcome, Side, Tuning};
+pub use tandem_spec::{
+    Error, ErrorKind, Finding, FindingKind, Mode, OnReset, Outcome, Side, TestResult, TestStatus,
+    Tuning,
+};
 pub use vm::Vm;

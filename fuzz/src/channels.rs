@@ -42,36 +42,43 @@ pub fn control(bytes: &[u8]) -> bool {
     !requests.is_empty()
 }
 
+const CLOCK_IS_SET: [u8; 12] = [10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
 /// A command is over only at a status that bears its secret ID, and a broken channel stays broken.
 pub fn exec_channel(bytes: &[u8]) -> bool {
     let (input, readable) = (&mut Input(bytes), Arc::new(EventFlag::new().unwrap()));
     let streams = [(); 2].map(|()| Stream::new(false, Some(readable.clone())));
     let port = SerialPort::new(Arc::new(FakeHost::default()), 3, streams[1].clone(), false);
-    let mut agent = Agent::new(AgentPorts { streams, readable });
+    let mut agent = Agent::new(AgentPorts { streams, readable }, |_| {});
     let say = |bytes: &[u8]| bytes.iter().for_each(|&byte| port.write(0, &[byte]).unwrap());
     let register = |offset| {
         let mut value = [0];
         port.read(offset, &mut value).map(|()| value[0]).unwrap()
     };
 
-    let mut hello = [&b"TANDEM-AGENT-1\n"[..], &[0; 12]].concat();
+    // An agent that watches the kernel answers the host's first request, which sets its clock.
+    let (features, answer) = input.pick(&[(&b""[..], &[][..]), (b"watching\n", &CLOCK_IS_SET)]);
+    let mut hello = [features, b"TANDEM-AGENT-1\n", &[0; 12], answer].concat();
     input.spoil(&mut hello, 1);
     say(&hello);
     let result =
         agent.run(b"true", Some(Instant::now()), &mut std::io::sink(), &mut std::io::sink());
     assert!(result.is_err(), "a verdict before any status");
     let heard = Vec::from_iter(std::iter::from_fn(|| (register(5) & 1 != 0).then(|| register(0))));
-    let Some(id) = heard.get(4..8) else { return false };
+    // The host has given the command up, so its last frame is a KILL with that ID.
+    let request = heard.last_chunk::<12>().filter(|frame| frame[0] == 2);
+    let Some(id) = request.map(|it| &it[4..8]) else { return false };
 
     let (mut said, mut is_broken) = (Vec::new(), false);
     while input.has_more() {
         let (kind, payload) = if input.one_in(4) {
             (5, input.array::<4>().into())
         } else {
-            (input.pick(&[3, 4]), input.bytes(20))
+            (input.pick(&[3, 4, 6, 7]), input.bytes(20))
         };
         let length = u32::try_from(payload.len()).unwrap().to_le_bytes();
-        let mut frame = [&[kind, 0, 0, 0], id, &length, &payload].concat();
+        let mut frame =
+            [&[kind, 0, 0, 0][..], if kind > 5 { &[0; 4] } else { id }, &length, &payload].concat();
         if input.one_in(4) {
             input.spoil(&mut frame, 2);
         }

@@ -4,6 +4,7 @@
 //! `cargo test` runs them on seeded bytes, and `scripts/fuzz` under cargo-fuzz.
 
 mod channels;
+mod findings;
 mod input;
 mod kernel;
 mod mailbox;
@@ -15,6 +16,7 @@ mod system_file;
 mod virtio;
 
 pub use channels::{control, exec_channel};
+pub use findings::findings;
 pub use kernel::kernel;
 pub use mailbox::mailbox;
 pub use pci::{ivshmem_registers, msix, pci_config};
@@ -55,6 +57,7 @@ mod tests {
         ivshmem_protocol: 300,
         control: 5000,
         exec_channel: 1000,
+        findings: 3000,
         queue: 3000,
         kernel: 2000,
         system_file: 3000,

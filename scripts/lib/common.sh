@@ -75,7 +75,7 @@ unpacked() (
 # linux-amd64 and linux-cloud-amd64 stand for Debian's current 6.12 images.
 download() {
     local package=$1 flavour=${1#linux-}
-    if [[ $package == linux-*amd64 ]]; then
+    if [[ $package == linux-amd64 || $package == linux-cloud-amd64 ]]; then
         package=$(package_field "linux-image-6.12-$flavour" Depends)
         [[ $package ]] || package=$(package_field "linux-image-$flavour" Depends)
     fi

@@ -22,7 +22,8 @@ pub struct Options {
 }
 
 pub fn main(Options { guest, sockets, session, tuning }: Options) -> CommandResult {
-    let guest = GuestSpec { sockets, tuning, ..guest };
+    let mut guest = GuestSpec { sockets, tuning, ..guest };
+    guest.finding_rules.is_lenient_by_default = true;
     let spec = SystemSpec { guests: vec![(ONLY_GUEST.into(), guest)], ..SystemSpec::default() };
     session.run(Ok(spec), Layout::OneGuest, None)
 }

@@ -39,7 +39,11 @@ pub fn main(options: Options) -> CommandResult {
         shm: options.shm,
         vectors: options.vectors,
     };
-    let guest = |(side, guest): (usize, GuestSpec)| {
+    let has_command = options.guests.0.iter().any(|guest| guest.exec.is_some());
+    let guest = |(side, mut guest): (usize, GuestSpec)| {
+        guest.finding_rules.is_lenient_by_default = true;
+        // --tap for both guests is for those that have a command.
+        guest.finding_rules.tap &= guest.exec.is_some() || !has_command;
         (NAMES[side].into(), GuestSpec { tuning: options.tuning.half(side), ..guest })
     };
     let guests = options.guests.0.into_iter().enumerate().map(guest).collect();
@@ -69,7 +73,9 @@ fn words(matches: &ArgMatches, id: &str, arg: &Arg) -> Vec<OsString> {
     let option = format!("--{}", arg.get_long().unwrap_or_default());
     if matches.value_source(id) != Some(ValueSource::CommandLine) {
         Vec::new()
-    } else if arg.get_action().takes_values() {
+    } else if arg.get_action().takes_values()
+        && arg.get_num_args().is_none_or(|it| it.takes_values())
+    {
         let with_value = |value| OsString::from_iter([option.as_ref(), "=".as_ref(), value]);
         matches.get_raw(id).into_iter().flatten().map(with_value).collect()
     } else {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use tandem::{System, SystemBuilder};
-use tandem_spec::status;
+use tandem_spec::{FindingRules, status};
 
 use crate::session::{Layout, SessionOptions};
 use crate::status::CommandResult;
@@ -22,6 +22,8 @@ pub struct Options {
     #[arg(long, short)]
     verbose: bool,
     #[command(flatten)]
+    finding_rules: FindingRules,
+    #[command(flatten)]
     session: SessionOptions,
 }
 
@@ -34,6 +36,8 @@ pub fn main(options: &Options) -> CommandResult {
     }
     for (_, guest) in spec.iter_mut().flat_map(|spec| &mut spec.guests) {
         guest.verbose |= options.verbose;
+        let tap = options.finding_rules.tap && guest.exec.is_some();
+        guest.finding_rules.add(&FindingRules { tap, ..options.finding_rules.clone() });
     }
     options.session.run(spec, Layout::System, Some(&options.file))
 }

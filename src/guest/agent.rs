@@ -1,17 +1,20 @@
-//! The host's half of the channel to guest/tools/agent.c. docs/architecture.md describes the frames.
+//! The host's half of the channel to guest/agent. docs/architecture.md describes the frames.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
 use tandem_devices::stream::{Stream, WaitError};
+use tandem_findings::Source;
 use tandem_machine::AgentPorts;
 use tandem_os::EventFlag;
 
 const GREETING: &[u8] = b"TANDEM-AGENT-1\n";
+/// What an agent says before its greeting if it knows the kinds from [`LOG`] on.
+const WATCHING: &[u8] = b"watching\n";
 const HEADER: usize = 12;
 const LONGEST_FRAME: usize = 64 << 10;
 /// Linux's limit on one argument.
@@ -23,6 +26,22 @@ const KILL: u32 = 2;
 const STDOUT: u32 = 3;
 const STDERR: u32 = 4;
 const STATUS: u32 = 5;
+const LOG: u32 = 6;
+const STATE: u32 = 7;
+const LEAKS: u32 = 8;
+const CHECK: u32 = 9;
+const CLOCK: u32 = 10;
+
+/// The guest's clock is set this far ahead, and again if the agent takes longer than this to answer.
+/// It then never lags behind the host's, which would put new files on a share into the future.
+const CLOCK_LEAD: Duration = Duration::from_millis(25);
+const CLOCK_TRIES: u8 = 10;
+
+/// What the agent says unasked.
+pub(crate) enum News<'a> {
+    Kernel(Source, &'a [u8]),
+    SetUpProblem(&'a str),
+}
 
 #[derive(Debug)]
 pub(crate) enum AgentError {
@@ -50,11 +69,41 @@ pub(crate) struct Agent {
     partial: Vec<u8>,
     /// A command that was given up, and whose status is still to come.
     abandoned: Option<u32>,
+    is_watching: bool,
+    /// While the clock is being set: when the last request was sent, and how many tries are left.
+    clock_request: Option<(Instant, u8)>,
+    on_news: Box<dyn Fn(News) + Send>,
 }
 
 impl Agent {
-    pub(crate) fn new(ports: AgentPorts) -> Self {
-        Self { ports, stream: None, health: None, partial: Vec::new(), abandoned: None }
+    pub(crate) fn new(ports: AgentPorts, on_news: impl Fn(News) + Send + 'static) -> Self {
+        Self {
+            ports,
+            stream: None,
+            health: None,
+            partial: Vec::new(),
+            abandoned: None,
+            is_watching: false,
+            clock_request: None,
+            on_news: Box::new(on_news),
+        }
+    }
+
+    /// Takes in what has come while no command runs, without waiting. Returns the flag that is raised
+    /// when it is to be called again, or `None` if no more can come.
+    pub(crate) fn serve_idle(&mut self) -> Option<Arc<EventFlag>> {
+        self.ports.readable.take();
+        let now = Some(Instant::now());
+        let error = match self.ready(now).and_then(|()| self.receive(0, now)) {
+            Ok(_) => self.mark_broken(),
+            Err(error) => error,
+        };
+        let AgentError::Wait(WaitError::TimedOut) = error else { return None };
+        // A read of nothing times out unless there is more to read, or the stream has closed.
+        if self.stream.as_ref().is_some_and(|it| it.read(0, now) != Err(WaitError::TimedOut)) {
+            self.ports.readable.raise();
+        }
+        Some(self.ports.readable.clone())
     }
 
     pub(crate) fn has_greeted(&self) -> bool {
@@ -69,9 +118,24 @@ impl Agent {
             if kind != HELLO {
                 return Err(self.mark_broken());
             }
+            if !problem.is_empty() {
+                (self.on_news)(News::SetUpProblem(&problem));
+            }
             self.health = Some(if problem.is_empty() { Ok(()) } else { Err(problem) });
+            if self.is_watching {
+                self.set_clock(CLOCK_TRIES)?;
+            }
         }
         self.health.clone().transpose().map_err(AgentError::Broken)?;
+        while let Some((sent, tries_left)) = self.clock_request {
+            if self.receive(0, deadline)?.0 != CLOCK {
+                return Err(self.mark_broken());
+            }
+            self.clock_request = None;
+            if sent.elapsed() > CLOCK_LEAD && tries_left > 0 {
+                self.set_clock(tries_left)?;
+            }
+        }
         if let Some(id) = self.abandoned {
             self.collect(id, deadline, &mut io::sink(), &mut io::sink())?;
             self.abandoned = None;
@@ -86,11 +150,42 @@ impl Agent {
         stdout: &mut dyn Write,
         stderr: &mut dyn Write,
     ) -> Result<ExitStatus, AgentError> {
+        self.request(RUN, command, deadline, stdout, stderr)
+    }
+
+    /// Returns when the agent has made its last checks of the kernel, and sent what it found.
+    pub(crate) fn check(&mut self, deadline: Option<Instant>) -> Result<(), AgentError> {
+        if self.is_watching {
+            self.request(CHECK, &[], deadline, &mut io::sink(), &mut io::sink())?;
+        }
+        Ok(())
+    }
+
+    fn set_clock(&mut self, tries: u8) -> Result<(), AgentError> {
+        let sent = Instant::now();
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + CLOCK_LEAD;
+        self.clock_request = Some((sent, tries - 1));
+        match self.send(CLOCK, 0, &time.as_nanos().to_le_bytes()[..8], Some(sent)) {
+            // The guest has ended already. What it sent before that is still to be read.
+            Err(AgentError::Wait(WaitError::Closed)) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Sends a request that ends with a status.
+    fn request(
+        &mut self,
+        kind: u32,
+        command: &[u8],
+        deadline: Option<Instant>,
+        stdout: &mut dyn Write,
+        stderr: &mut dyn Write,
+    ) -> Result<ExitStatus, AgentError> {
         self.ready(deadline)?;
         // No command sees this number, so none can print a frame that passes for its status.
         let [a, b, c, d, ..] = RandomState::new().hash_one(command).to_le_bytes();
         let id = u32::from_le_bytes([a, b, c, d]);
-        self.send(RUN, id, command, deadline)?;
+        self.send(kind, id, command, deadline)?;
         self.collect(id, deadline, stdout, stderr).inspect_err(|_| {
             self.abandoned = Some(id);
             let _ = self.send(KILL, id, &[], Some(Instant::now()));
@@ -126,8 +221,8 @@ impl Agent {
             self.ports.readable.take();
             let greets = |port: &Stream| port.read_through(GREETING, Some(Instant::now()));
             match self.ports.streams.each_ref().map(|port| greets(port)) {
-                [Ok(_), _] => self.stream = Some(self.ports.streams[0].clone()),
-                [_, Ok(_)] => self.stream = Some(self.ports.streams[1].clone()),
+                [Ok(greeting), _] => self.choose_port(0, &greeting),
+                [_, Ok(greeting)] => self.choose_port(1, &greeting),
                 [Err(WaitError::Closed), _] => return Err(WaitError::Closed),
                 _ if deadline.is_some_and(|at| at <= Instant::now()) => {
                     return Err(WaitError::TimedOut);
@@ -136,6 +231,11 @@ impl Agent {
             }
         }
         self.stream.clone().ok_or(WaitError::Closed)
+    }
+
+    fn choose_port(&mut self, index: usize, greeting: &[u8]) {
+        self.stream = Some(self.ports.streams[index].clone());
+        self.is_watching = greeting.ends_with(&[WATCHING, GREETING].concat());
     }
 
     fn send(
@@ -155,20 +255,34 @@ impl Agent {
         Ok(())
     }
 
-    /// The kind and the payload of the next frame, which must be about command `id`.
+    /// The kind and the payload of the next frame that is no news. It must be about command `id`.
     fn receive(
         &mut self,
         id: u32,
         deadline: Option<Instant>,
     ) -> Result<(u32, Vec<u8>), AgentError> {
-        self.fill(HEADER, deadline)?;
-        let [kind, their_id, length] =
-            [0, 1, 2].map(|field| u32::from_le_bytes(self.partial.as_chunks().0[field]));
-        if their_id != id || length as usize > LONGEST_FRAME {
-            return Err(self.mark_broken());
+        loop {
+            self.fill(HEADER, deadline)?;
+            let [kind, their_id, length] =
+                [0, 1, 2].map(|field| u32::from_le_bytes(self.partial.as_chunks().0[field]));
+            let source = match (kind, their_id) {
+                (LOG, 0) => Some(Source::Log),
+                (STATE, 0) => Some(Source::State),
+                (LEAKS, 0) => Some(Source::Leaks),
+                _ => None,
+            };
+            if their_id != id && source.is_none() || length as usize > LONGEST_FRAME {
+                return Err(self.mark_broken());
+            }
+            self.fill(HEADER + length as usize, deadline)?;
+            let payload = std::mem::take(&mut self.partial).split_off(HEADER);
+            let Some(source) = source else { return Ok((kind, payload)) };
+            (self.on_news)(News::Kernel(source, &payload));
+            // A log that never pauses would otherwise never meet the deadline.
+            if deadline.is_some_and(|at| at <= Instant::now()) {
+                return Err(WaitError::TimedOut.into());
+            }
         }
-        self.fill(HEADER + length as usize, deadline)?;
-        Ok((kind, std::mem::take(&mut self.partial).split_off(HEADER)))
     }
 
     fn fill(&mut self, size: usize, deadline: Option<Instant>) -> Result<(), WaitError> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use tandem_sandbox::Grant;
-use tandem_spec::{GuestSpec, OnReset};
+use tandem_spec::{Allow, FindingKind, GuestSpec, OnReset};
 
 use super::ends::Links;
 use super::trace::Trace;
@@ -76,9 +76,10 @@ impl Builder {
     }
 
     /// Whether a Linux guest gets the agent behind [`Guest::run`](crate::Guest::run); it does by default. The agent's
-    /// channel adds a virtio console and a second serial port to the machine.
+    /// channel adds a virtio console and a second serial port to the machine. Without it,
+    /// [findings](crate::Guest::findings) come from the console alone.
     pub fn agent(mut self, agent: bool) -> Self {
-        self.spec.agent = agent;
+        self.spec.no_agent = !agent;
         self
     }
 
@@ -146,6 +147,35 @@ impl Builder {
         let mut grants = tandem_machine::grants(&self.spec);
         grants.extend(self.all_links().grants());
         grants
+    }
+}
+
+/// What is made of [findings](crate::Guest::findings).
+impl Builder {
+    /// Whether every finding fails the guest, and not only an oops. By default it does in a
+    /// [`System`](crate::System) and with the debug kernel.
+    pub fn strict(mut self, is_strict: bool) -> Self {
+        self.spec.finding_rules.strict = Some(is_strict);
+        self
+    }
+
+    /// Accepts all findings of this kind.
+    pub fn allow(mut self, kind: FindingKind) -> Self {
+        self.spec.finding_rules.allow.push(Allow { kind, pattern: None });
+        self
+    }
+
+    /// Accepts the findings of this kind in whose report a line matches `regex`.
+    pub fn allow_matching(mut self, kind: FindingKind, regex: impl Into<String>) -> Self {
+        self.spec.finding_rules.allow.push(Allow { kind, pattern: Some(regex.into()) });
+        self
+    }
+
+    /// Reads the standard output of every command as TAP, for
+    /// [`test_results`](crate::Guest::test_results). One that prints none is a failed test.
+    pub fn tap(mut self, reads_tap: bool) -> Self {
+        self.spec.finding_rules.tap = reads_tap;
+        self
     }
 }
 

@@ -33,6 +33,10 @@ impl Guest {
     /// `timeout` includes the rest of the boot. When it passes, or an output grows past 64 MiB,
     /// the command is killed and the guest can take the next. If the guest restarts while the command
     /// runs, the error is of the kind [`Ended`](ErrorKind::Ended).
+    ///
+    /// An oops is an error of the kind [`Finding`](ErrorKind::Finding), with the report. So is any
+    /// other [finding](Self::findings) in a [strict](crate::Builder::strict) guest, unless the
+    /// command itself has failed. Each is returned once.
     pub fn run(&self, command: impl AsRef<OsStr>, timeout: Duration) -> Result<Output, Error> {
         let (mut stdout, mut stderr) = (Bounded(Vec::new()), Bounded(Vec::new()));
         let status = self.run_streaming(command, timeout, &mut stdout, &mut stderr)?;
@@ -49,6 +53,8 @@ impl Guest {
         mut stderr: impl Write,
     ) -> Result<ExitStatus, Error> {
         let status = self.execute(command.as_ref(), timeout, &mut stdout, &mut stderr);
+        let only_oops = !status.as_ref().is_ok_and(ExitStatus::success);
+        self.shared.watch.tell_failure(only_oops)?;
         status.map_err(|error| self.with_console(error))
     }
 
@@ -74,7 +80,10 @@ impl Guest {
         let start: String = command.to_string_lossy().chars().take(60).collect();
         let (awaited, deadline) = (format!("the status of {start:?}"), deadline_after(timeout));
         self.with_agent(&awaited, deadline, timeout, |agent| {
-            agent.run(bytes, deadline, stdout, stderr)
+            let mut stdout = self.shared.watch.output(stdout);
+            let status = agent.run(bytes, deadline, &mut stdout, stderr);
+            stdout.finish();
+            status
         })
     }
 
@@ -88,7 +97,20 @@ impl Guest {
     }
 
     /// Calls `work` once an agent is ready. Until then, a restart only means a longer wait.
-    fn with_agent<T>(
+    pub(super) fn with_agent<T>(
+        &self,
+        awaited: &str,
+        deadline: Option<Instant>,
+        timeout: Duration,
+        work: impl FnOnce(&mut Agent) -> Result<T, AgentError>,
+    ) -> Result<T, Error> {
+        let result = self.hold_agent(awaited, deadline, timeout, work);
+        // The guest's own thread reads the channel from here on.
+        self.shared.watch.needs_service.raise();
+        result
+    }
+
+    fn hold_agent<T>(
         &self,
         awaited: &str,
         deadline: Option<Instant>,
@@ -112,9 +134,11 @@ impl Guest {
                 Err(error) => error,
                 Ok(()) => match work(&mut agent) {
                     Ok(result) => return Ok(result),
-                    Err(AgentError::Wait(WaitError::Closed))
-                        if self.next_agent(&current, None).is_ok() =>
-                    {
+                    Err(closed @ AgentError::Wait(WaitError::Closed)) => {
+                        drop(agent);
+                        if self.next_agent(&current, None).is_err() {
+                            break (closed, true);
+                        }
                         let why = format!("the guest restarted while waiting for {awaited}");
                         return Err(Error::new(ErrorKind::Ended, why));
                     }

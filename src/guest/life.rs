@@ -4,23 +4,30 @@ use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use tandem_devices::stream::Stream;
+use tandem_findings::Source;
 use tandem_machine::{Boot, BootPlan, Stats};
 use tandem_os::{Context, EventFlag, Role, await_readable};
 use tandem_sandbox::Sandbox;
 use tandem_spec::{Error, OnReset, Outcome, Tuning};
 
-use super::agent::Agent;
+use super::agent::{Agent, News};
 use super::builder::Builder;
 use super::ends::{Ends, Limits, OwnDeadline};
+use super::findings::KernelWatch;
+
+/// How long the end of a boot waits for a command's thread to let go of the agent. That thread reads
+/// the rest itself, unless it is stuck on its output.
+const AGENT_HANDOVER: Duration = Duration::from_millis(200);
 
 /// What a [`Guest`](super::Guest) and its thread share. Lock `machine` before `progress`.
 pub(super) struct Shared {
     pub(super) console: Arc<Stream>,
     pub(super) tuning: Tuning,
+    pub(super) watch: Arc<KernelWatch>,
     /// Held for the whole of a restart, so nobody finds the guest between two boots.
     pub(super) machine: Mutex<Machine>,
     /// Never held for long.
@@ -121,16 +128,22 @@ impl PreparedGuest {
 
         let ends = Ends::join(links, builder.attachments.trace.as_ref(), &limits)?;
         let console = Stream::new(spec.lossless_console, None);
+        let watch = KernelWatch::new(&spec.finding_rules)?;
+        if plan.is_linux() {
+            let watch = watch.clone();
+            console.set_polled_tap(move |bytes| watch.feed(Source::Console, bytes));
+        }
         let boot = Boot::new(&plan, ends.lend(console.clone()))?;
         let progress = Progress {
             phase: if spec.sockets.wait_peer { Phase::WaitingForPeers } else { Phase::Running },
             is_paused: false,
-            agent: agent_of(&boot),
+            agent: agent_of(&boot, &watch),
             restarts_asked: 0,
             restarts_done: 0,
         };
         let shared = Arc::new(Shared {
             console,
+            watch,
             tuning: plan.tuning().clone(),
             machine: Mutex::new(Machine { boot: Some(boot), earlier: Stats::default() }),
             progress: Mutex::new(progress),
@@ -152,6 +165,10 @@ impl PreparedGuest {
 
     pub(crate) fn console(&self) -> &Stream {
         &self.shared.console
+    }
+
+    pub(crate) fn is_linux(&self) -> bool {
+        self.plan.is_linux()
     }
 
     pub(crate) fn own_deadline(&self) -> OwnDeadline {
@@ -177,14 +194,17 @@ impl PreparedGuest {
         // A forbidden call overrules the outcome, which it may have caused.
         let violation = sandbox.and_then(|sandbox| sandbox.check().err()).map(Error::from);
         shared.announce(|it| it.phase = Phase::Ended(violation.map_or(outcome, Outcome::Failed)));
+        shared.watch.changed.raise();
     }
 
     /// Runs boot after boot, until one is the last.
     fn run(&mut self) -> Result<Outcome, Error> {
         if matches!(self.shared.progress.lock().phase, Phase::WaitingForPeers) {
             for met in self.ends.first_peers() {
-                if let Err(outcome) = self.wait_for_any(&[met]) {
-                    return Ok(outcome);
+                while !met.is_raised() {
+                    if let Err(outcome) = self.wait_for_any(&[met], None) {
+                        return Ok(outcome);
+                    }
                 }
             }
             self.shared.announce(|it| it.phase = Phase::Running);
@@ -198,12 +218,13 @@ impl PreparedGuest {
             let over = boot.over();
             shared.announce(|it| it.restarts_done = restarts_served);
             drop(machine);
-            let woken = self.wait_for_any(&[&over, &shared.restart]);
+            let woken = self.serve_until_any([&over, &shared.restart]);
             machine = shared.machine.lock();
 
             let Some(boot) = &mut machine.boot else { break };
             // If the guest has ended the boot by itself, that outcome stands.
             let outcome = boot.stop(woken.clone().err().unwrap_or(Outcome::Reset));
+            self.read_last_news();
             let progress = shared.progress.lock();
             let is_asked = shared.restart.take();
             restarts_served = progress.restarts_asked;
@@ -228,31 +249,57 @@ impl PreparedGuest {
         self.shared.console.break_line();
         self.ends.rejoin(&self.limits)?;
         let boot = Boot::new(&self.plan, self.ends.lend(self.shared.console.clone()))?;
-        self.shared.announce(|it| it.agent = agent_of(&boot));
+        self.shared.announce(|it| it.agent = agent_of(&boot, &self.shared.watch));
         machine.boot = Some(boot);
         Ok(())
     }
 
-    /// Waits until one of `flags` is raised. The error is why the guest must end instead.
-    fn wait_for_any(&self, flags: &[&EventFlag]) -> Result<(), Outcome> {
-        let stops = || self.limits.stops.iter().map(|stop| &**stop);
-        let alarm = self.sandbox.as_deref().map(AsFd::as_fd);
-        // The wait ends for nothing at a deadline that has been lifted meanwhile.
+    /// Reads the agent's channel whenever no command does, until one of `flags` is raised. The error
+    /// is why the guest must end instead.
+    fn serve_until_any(&self, flags: [&EventFlag; 2]) -> Result<(), Outcome> {
+        let (agent, watch) = (self.shared.progress.lock().agent.clone(), &self.shared.watch);
         loop {
-            let awaited = flags.iter().copied().chain(stops()).map(AsFd::as_fd);
-            await_readable(awaited.chain(alarm), self.limits.deadline())
-                .context("wait")
-                .map_err(Error::from)?;
-            if let Some(sandbox) = &self.sandbox {
-                sandbox.check().map_err(Error::from)?;
-            }
-            if EventFlag::raised_among(stops()) != 0 {
-                return Err(Outcome::Stopped);
-            } else if self.limits.is_past_deadline() {
-                return Err(Outcome::TimedOut);
-            } else if EventFlag::raised_among(flags.iter().copied()) != 0 {
+            watch.needs_service.take();
+            let readable = agent.as_ref().and_then(|agent| agent.try_lock()?.serve_idle());
+            let awaited =
+                flags.into_iter().chain([&watch.needs_service]).chain(readable.as_deref());
+            self.wait_for_any(&Vec::from_iter(awaited), watch.tick())?;
+            if EventFlag::raised_among(flags) != 0 {
                 return Ok(());
             }
+        }
+    }
+
+    /// Call when the boot has stopped. The agent's ports have closed then, so their content is finite.
+    fn read_last_news(&self) {
+        let agent = self.shared.progress.lock().agent.clone();
+        if let Some(mut agent) = agent.as_ref().and_then(|it| it.try_lock_for(AGENT_HANDOVER)) {
+            while agent.serve_idle().is_some() {}
+        }
+        self.shared.watch.finish_boot();
+    }
+
+    /// Waits until one of `flags` is raised or it is `wake_at`, and may return sooner. The error is
+    /// why the guest must end instead.
+    fn wait_for_any(&self, flags: &[&EventFlag], wake_at: Option<Instant>) -> Result<(), Outcome> {
+        let stops = || self.limits.stops.iter().map(|stop| &**stop);
+        let awaited = flags.iter().copied().chain(stops()).map(AsFd::as_fd);
+        let alarm = self.sandbox.as_deref().map(AsFd::as_fd);
+        await_readable(
+            awaited.chain(alarm),
+            wake_at.into_iter().chain(self.limits.deadline()).min(),
+        )
+        .context("wait")
+        .map_err(Error::from)?;
+        if let Some(sandbox) = &self.sandbox {
+            sandbox.check().map_err(Error::from)?;
+        }
+        if EventFlag::raised_among(stops()) != 0 {
+            Err(Outcome::Stopped)
+        } else if self.limits.is_past_deadline() {
+            Err(Outcome::TimedOut)
+        } else {
+            Ok(())
         }
     }
 
@@ -263,6 +310,7 @@ impl PreparedGuest {
         if let Some(boot) = &mut boot {
             boot.stop(outcome.clone());
         }
+        let outcome = self.shared.watch.overrule(outcome);
         self.shared.console.close();
         self.shared.announce(|it| it.phase = Phase::Ending(outcome.clone()));
         if let Some(boot) = &boot {
@@ -274,14 +322,17 @@ impl PreparedGuest {
     }
 }
 
-fn agent_of(boot: &Boot) -> Option<Arc<Mutex<Agent>>> {
-    boot.agent().map(|ports| Arc::new(Mutex::new(Agent::new(ports.clone()))))
+fn agent_of(boot: &Boot, watch: &Arc<KernelWatch>) -> Option<Arc<Mutex<Agent>>> {
+    let watch = watch.clone();
+    let on_news = move |news: News| match news {
+        News::Kernel(source, bytes) => watch.feed(source, bytes),
+        News::SetUpProblem(problem) => watch.see_set_up_problem(problem),
+    };
+    Some(Arc::new(Mutex::new(Agent::new(boot.agent()?.clone(), on_news))))
 }
 
 #[cfg(all(test, feature = "cli"))]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::guest::Guest;
 

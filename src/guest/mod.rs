@@ -1,10 +1,11 @@
-//! A guest across its boots: its links, its console, its agent and its counters.
+//! A guest across its boots: its links, its console, its agent, its findings and its counters.
 
 mod agent;
 mod builder;
 mod command;
 mod console;
 mod ends;
+mod findings;
 mod life;
 mod monitor;
 mod trace;
@@ -55,7 +56,7 @@ pub struct Guest {
 impl Guest {
     /// Begins to describe a guest. `kernel` is a bzImage, an ELF file or a Multiboot 1 image.
     pub fn builder(kernel: impl Into<PathBuf>) -> Builder {
-        let spec = GuestSpec { kernel: Some(kernel.into()), agent: true, ..GuestSpec::default() };
+        let spec = GuestSpec { kernel: Some(kernel.into()), ..GuestSpec::default() };
         Builder { spec, attachments: Attachments::default() }
     }
 

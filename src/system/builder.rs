@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_spec::{LinkKind, LinkSpec, Mode, ProcessSpec, SystemSpec};
+use tandem_spec::{Finding, LinkKind, LinkSpec, Mode, ProcessSpec, SystemSpec};
 
+use super::findings::OnFinding;
 use super::output::{OpenOutput, OutputStream};
 use crate::guest::{Attachments, Builder, Trace};
 use crate::stop::StopToken;
@@ -27,6 +28,7 @@ pub struct SystemBuilder {
     pub(super) trace: Option<Trace>,
     pub(super) stop: Option<StopToken>,
     pub(super) output: Option<OpenOutput>,
+    pub(super) on_finding: Option<OnFinding>,
 }
 
 impl SystemBuilder {
@@ -79,6 +81,16 @@ impl SystemBuilder {
     /// Lets `token` stop the system.
     pub fn stop_token(mut self, token: &StopToken) -> Self {
         self.stop = Some(token.clone());
+        self
+    }
+
+    /// Calls `on_finding` with a guest's name and each of its findings that is not allowed, as they
+    /// come. It is called on a thread of that guest, and the verdict waits for it.
+    pub fn on_finding(
+        mut self,
+        on_finding: impl Fn(&str, &Finding) + Send + Sync + 'static,
+    ) -> Self {
+        self.on_finding = Some(Arc::new(on_finding));
         self
     }
 

@@ -120,6 +120,20 @@ pub(super) fn check(spec: &SystemSpec) -> Result<(), Mistake> {
     Ok(())
 }
 
+/// Only for a system that judges its guests. Any other runs their commands by [`crate::Guest::run`].
+pub(super) fn check_tap(spec: &SystemSpec) -> Result<(), Mistake> {
+    match spec.guests.iter().find(|(_, it)| it.finding_rules.tap && it.exec.is_none()) {
+        Some((name, _)) => Err(Mistake {
+            place: Some((Part::Guest, name.clone())),
+            key: Some("tap"),
+            error: Error::config(
+                "TAP is read from a command's output, and this guest has no `exec`",
+            ),
+        }),
+        None => Ok(()),
+    }
+}
+
 /// `index` counts the parts of this kind before it.
 fn check_name(part: Part, index: usize, name: &str, is_new: bool) -> Result<(), Error> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-');

@@ -68,6 +68,7 @@ impl<'a> Document<'a> {
             let mut guest: GuestSpec = table.take()?;
             (guest.expectations, guest.sockets, guest.tuning) =
                 (table.take()?, table.take()?, table.take()?);
+            guest.finding_rules = table.take()?;
             table.finish()?;
             count_paths_from(folder, &mut guest);
             spec.guests.push((name, guest));
@@ -83,7 +84,9 @@ impl<'a> Document<'a> {
             process.folder = Some(folder.into()).filter(|it: &PathBuf| !it.as_os_str().is_empty());
             spec.processes.push((name, process));
         }
-        let checked = check::check(&spec).and_then(|()| check_files(&spec));
+        let checked = check::check(&spec)
+            .and_then(|()| check::check_tap(&spec))
+            .and_then(|()| check_files(&spec));
         checked.map(|()| spec).map_err(|mistake| self.locate(mistake, &root))
     }
 

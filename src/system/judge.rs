@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use regex_lite::Regex;
+use tandem_findings::LineSplitter;
 use tandem_spec::{Expectations, Outcome, status, values};
 
-use super::lines::LineSplitter;
 use super::referee::Referee;
 use crate::guest::{AGENT_NEEDS, OwnDeadline, PreparedGuest};
 
@@ -129,7 +129,11 @@ impl Judge {
         };
         if progress.has_passed {
             // How a member ends cleanly after its pass does not matter, but a crash does.
-            let is_too_late = progress.has_had_last_word && !matches!(outcome, Outcome::Failed(_));
+            let is_too_late = progress.has_had_last_word
+                && !matches!(
+                    outcome,
+                    Outcome::Failed(_) | Outcome::Found(_) | Outcome::NoStatus(_)
+                );
             let is_harmless =
                 is_clean || is_too_late || self.expect_status == Some(outcome.exit_status());
             if !is_harmless {

@@ -3,8 +3,8 @@
 mod builder;
 mod check;
 mod file;
+mod findings;
 mod judge;
-mod lines;
 mod output;
 mod process;
 mod referee;

@@ -5,8 +5,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-
-use super::lines::LineSplitter;
+use tandem_findings::LineSplitter;
 
 /// How much of the end of each stream the verdict keeps.
 pub(super) const KEPT: usize = 256 << 10;

@@ -88,8 +88,8 @@ struct State {
     busy_threads: usize,
     /// When the run was cut short from outside.
     interrupted_at: Option<Instant>,
-    /// The processes whose output from before the decision is still to be judged.
-    unjudged_processes: usize,
+    /// The members that have yet to call [`Referee::member_is_checked`].
+    unchecked_members: usize,
     /// When the members were told to end.
     ended_at: Option<Instant>,
 }
@@ -113,14 +113,14 @@ impl Referee {
         token: StopToken,
         end_processes: impl Fn() + Send + Sync + 'static,
     ) -> Result<Self, Error> {
-        let unjudged_processes = entrants.iter().filter(|it| !it.is_guest).count();
+        let unchecked_members = entrants.len();
         let scores = Scores { outcomes: vec![None; entrants.len()], entrants, decision: None };
         Ok(Self {
             state: Mutex::new(State {
                 scores,
                 busy_threads: 0,
                 interrupted_at: None,
-                unjudged_processes,
+                unchecked_members,
                 ended_at: None,
             }),
             decided: EventFlag::new()?,
@@ -150,10 +150,28 @@ impl Referee {
         self.state.lock().scores.decision.is_some()
     }
 
-    /// Says that all which a process wrote before the decision has been judged. A pass ends the
-    /// members only after that, so what a process prints while it is ended cannot fail the run.
-    pub(super) fn process_is_judged(&self) {
-        self.update(|state| state.unjudged_processes -= 1);
+    /// Whether the decision is a pass, so far.
+    pub(super) fn is_passing(&self) -> bool {
+        let scores = &self.state.lock().scores;
+        scores.decision.is_some() && !scores.has_failed()
+    }
+
+    pub(super) fn has_judged_member(&self) -> bool {
+        self.state.lock().scores.entrants.iter().any(|it| it.is_judged)
+    }
+
+    /// Overturns a pass if the token has been used.
+    pub(super) fn interrupt_if_stopped(&self) {
+        if let Some(reason) = self.token.reason() {
+            self.interrupt(reason);
+        }
+    }
+
+    /// Says that one member has nothing more to show from before the decision: a process's output
+    /// has been judged, or a guest's kernel checked. A pass ends the members only when all have said
+    /// so. What they do while they are ended then cannot fail the run.
+    pub(super) fn member_is_checked(&self) {
+        self.update(|state| state.unchecked_members -= 1);
     }
 
     /// Whether a timeout now is that of several members, and so no one member's own.
@@ -271,7 +289,7 @@ impl Referee {
         if is_decided {
             self.decided.raise();
         }
-        let is_final = state.scores.has_failed() || is_decided && state.unjudged_processes == 0;
+        let is_final = state.scores.has_failed() || is_decided && state.unchecked_members == 0;
         if is_final && state.ended_at.is_none() {
             state.ended_at = Some(Instant::now());
             // Processes go first. One that saw its guest leave might fail for that reason alone.

@@ -10,7 +10,8 @@ use tandem_sandbox::Grant;
 use tandem_spec::Error;
 
 use super::builder::SystemBuilder;
-use super::check::{Part, check};
+use super::check::{Part, check, check_tap};
+use super::findings::FindingsWatch;
 use super::judge::Judge;
 use super::output::{OutputStream, Outputs};
 use super::process::{Helper, HelperKind, Pipes};
@@ -57,8 +58,9 @@ impl SystemBuilder {
     }
 
     /// Starts the guests and hands them over, each to end by itself. The links must be mailboxes.
-    pub(crate) fn start_unjudged<const N: usize>(self) -> Result<[Guest; N], Error> {
-        for (name, guest) in &self.spec.guests {
+    pub(crate) fn start_unjudged<const N: usize>(mut self) -> Result<[Guest; N], Error> {
+        for (name, guest) in &mut self.spec.guests {
+            guest.finding_rules.is_lenient_by_default = true;
             if guest.is_judged() || !guest.expectations.fail_on.is_empty() {
                 let why = "only a System runs a guest's `exec` and checks what is expected of it";
                 return Err(Part::Guest.blame(name, Error::config(why)));
@@ -115,6 +117,7 @@ impl PreparedSystem {
 
     /// As [`SystemBuilder::start`].
     pub fn start(mut self) -> Result<System, Error> {
+        check_tap(&self.builder.spec)?;
         let (started, open) = (Instant::now(), self.builder.output.clone());
         let mut consoles = Vec::new();
         for (name, guest) in &mut self.builder.spec.guests {
@@ -143,6 +146,7 @@ impl PreparedSystem {
             let judge =
                 Judge::new(&system.referee, system.members.len(), &spec.expectations, has_command);
             let console_lines = judge.watch_guest(&guest);
+            let is_linux = guest.is_linux();
             let guest = Arc::new(guest.launch()?);
             let outputs = Arc::new(Outputs::new(name, open.clone()));
             system.members.push(Member {
@@ -152,6 +156,18 @@ impl PreparedSystem {
             });
             if let Some(writer) = console {
                 watch::pass_console(&system.referee, guest.console(), writer)?;
+            }
+            if is_linux {
+                let findings = FindingsWatch {
+                    name: outputs.name().into(),
+                    guest: guest.clone(),
+                    judge: judge.clone(),
+                    referee: system.referee.clone(),
+                    on_finding: self.builder.on_finding.clone(),
+                };
+                system.referee.spawn("tandem-findings", move || findings.run())?;
+            } else {
+                system.referee.member_is_checked();
             }
             let watch = GuestWatch { guest, spec, judge, console_lines, outputs };
             system.referee.spawn("tandem-judge", move || watch.run(runner))?;

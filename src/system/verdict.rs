@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use tandem_machine::Stats;
-use tandem_spec::{Outcome, SystemSpec, Tuning, status};
+use tandem_spec::{Finding, Outcome, SystemSpec, TestResult, Tuning, status};
 
 use super::check::Part;
 use super::output::KEPT;
@@ -44,6 +44,10 @@ pub struct MemberVerdict {
     pub stderr: String,
     /// The same of a guest's console.
     pub console: String,
+    /// What was found in a guest's kernel, allowed or not.
+    pub findings: Vec<Finding>,
+    /// The cases that a guest has reported in TAP.
+    pub tests: Vec<TestResult>,
     /// A guest's last counters.
     pub stats: Stats,
     /// How a guest was tuned; `None` if it did not start.
@@ -157,6 +161,7 @@ impl Member {
         [verdict.stdout, verdict.stderr] = self.outputs.texts();
         if let Some(guest) = &self.guest {
             verdict.console = String::from_utf8_lossy(&guest.console().tail(KEPT)).into();
+            (verdict.findings, verdict.tests) = (guest.findings(), guest.test_results());
             (verdict.stats, verdict.tuning) = (guest.stats(), Some(guest.tuning().clone()));
         }
         verdict
@@ -165,8 +170,19 @@ impl Member {
 
 impl MemberVerdict {
     fn new(name: &str, is_guest: bool, outcome: Outcome) -> Self {
-        let (stdout, stderr, console, stats) = Default::default();
-        Self { name: name.into(), is_guest, outcome, stdout, stderr, console, stats, tuning: None }
+        let (stdout, stderr, console, stats, findings, tests) = Default::default();
+        Self {
+            name: name.into(),
+            is_guest,
+            outcome,
+            stdout,
+            stderr,
+            console,
+            findings,
+            tests,
+            stats,
+            tuning: None,
+        }
     }
 }
 

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use tandem_findings::{LineSplitter, QUIET};
 use tandem_spec::{Error, ErrorKind, GuestSpec, Outcome};
 
 use super::judge::Judge;
-use super::lines::{LineSplitter, QUIET};
 use super::output::Outputs;
 use super::referee::Referee;
 use crate::guest::{Console, Guest, State};
@@ -65,7 +65,7 @@ impl GuestWatch {
         if let Some(command) = &self.spec.exec {
             let outcome =
                 self.run_command(command, &mut runner).unwrap_or_else(|error| self.explain(error));
-            self.see_end(outcome);
+            self.see_end(self.guest.kernel_watch().overrule(outcome));
         }
         drop(runner);
         // A guest whose command has passed stays up for its peers, and may still crash.
@@ -152,6 +152,7 @@ impl GuestWatch {
                 ErrorKind::Ended,
                 State::Ended(Outcome::PoweredOff | Outcome::Reset | Outcome::DebugExit(_)),
             ) => Outcome::NoStatus(error),
+            (ErrorKind::Ended, State::Ended(Outcome::Found(_))) => Outcome::NoStatus(error),
             (ErrorKind::Ended, State::Ended(outcome)) => outcome,
             _ => error.into(),
         }

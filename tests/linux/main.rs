@@ -5,6 +5,8 @@ mod boot;
 mod console;
 mod driver;
 mod exec;
+mod findings;
+mod init;
 mod ordinary_user;
 mod pair;
 mod programs;

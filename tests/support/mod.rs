@@ -2,6 +2,7 @@
 #![allow(dead_code)] // Each test binary uses a part.
 
 pub mod cgroup;
+pub mod findings;
 pub mod mailbox;
 pub mod node;
 pub mod process;

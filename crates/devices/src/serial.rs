@@ -16,6 +16,7 @@ use crate::host::{Host, Result};
 use crate::lifecycle::{Lifecycle, Snapshot};
 use crate::stream::{Pump, Stream};
 
+const INTERRUPT_ENABLE: u8 = 1;
 const INTERRUPT_ID: u8 = 2;
 const LINE_STATUS: u8 = 5;
 
@@ -155,6 +156,9 @@ impl Device for SerialPort {
         // This cannot fail: the interrupt line and the `Vec` that takes the output never do.
         let _ = uart.write(offset, byte);
         if let Some(sent) = uart.writer_mut().pop() {
+            if uart.read(INTERRUPT_ENABLE) == 0 {
+                self.stream.tap_polled_output(&[sent]);
+            }
             self.stream.push_output(&[sent]);
             drop(uart);
             self.stream.wait_for_room();

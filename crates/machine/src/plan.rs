@@ -44,6 +44,11 @@ impl BootPlan {
         Ok(Self { kvm, platform, shares, tuning })
     }
 
+    /// Whether the kernel is Linux.
+    pub fn is_linux(&self) -> bool {
+        self.platform.kernel.is_linux
+    }
+
     /// What was asked for, and what was chosen.
     pub fn tuning(&self) -> &Tuning {
         &self.tuning

@@ -60,6 +60,8 @@ pub enum ErrorKind {
     Corrupt,
     /// An outside process could not be started or followed.
     Process,
+    /// The guest's kernel has oopsed or, in a strict guest, there is another finding.
+    Finding,
 }
 
 impl Error {

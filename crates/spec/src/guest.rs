@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::values::{self, de};
-use crate::{Error, Mode, ShareSpec, Size, SocketLinks, TuningRequest};
+use crate::{Error, FindingRules, Mode, ShareSpec, Size, SocketLinks, TuningRequest};
 
 const MAX_CPUS: u32 = 64;
 const MIN_MEMORY: u64 = 2 << 20;
@@ -67,6 +67,9 @@ pub struct GuestSpec {
     #[cfg_attr(feature = "clap", command(flatten))]
     #[serde(skip)]
     pub expectations: Expectations,
+    #[cfg_attr(feature = "clap", command(flatten))]
+    #[serde(skip)]
+    pub finding_rules: FindingRules,
 
     // Each command decides for itself whether it offers the next three, and how.
     /// A deadline for this guest alone, counted from its start.
@@ -88,10 +91,10 @@ pub struct GuestSpec {
     #[cfg_attr(feature = "clap", arg(skip))]
     #[serde(skip)]
     pub initrd_folder: PathBuf,
-    /// Give a Linux guest its agent although there is no `exec`.
+    /// Leave a Linux guest without its agent, unless there is an `exec`.
     #[cfg_attr(feature = "clap", arg(skip))]
     #[serde(skip)]
-    pub agent: bool,
+    pub no_agent: bool,
     /// Make the guest wait for the console's reader.
     #[cfg_attr(feature = "clap", arg(skip))]
     #[serde(skip)]
@@ -118,9 +121,9 @@ impl GuestSpec {
         self.boot_timeout.unwrap_or(Duration::from_secs(60))
     }
 
-    /// Whether a Linux guest gets the agent that runs commands.
+    /// Whether a Linux guest gets the agent that runs commands and watches its kernel.
     pub fn wants_agent(&self) -> bool {
-        self.agent || self.exec.is_some()
+        !self.no_agent || self.exec.is_some()
     }
 
     /// Whether a system waits for this guest to pass. The other guests only serve.
@@ -131,6 +134,7 @@ impl GuestSpec {
     /// Refuses a value that is past its limit, and names its key.
     pub fn check(&self) -> Result<(), (&'static str, Error)> {
         let (cpus, memory, shares) = (self.cpu_count(), self.memory_bytes(), self.share.len());
+        let mut patterns = self.finding_rules.allow.iter().filter_map(|it| it.pattern.as_deref());
         let (key, why) = if !(1..=MAX_CPUS).contains(&cpus) {
             ("cpus", format!("a guest has 1 to {MAX_CPUS} vCPUs, not {cpus}"))
         } else if !(MIN_MEMORY..=MAX_MEMORY).contains(&memory) || !memory.is_multiple_of(4096) {
@@ -138,6 +142,8 @@ impl GuestSpec {
             ("memory", format!("guest memory is {least} to {most} in pages of 4 KiB, not {asked}"))
         } else if shares > MAX_SHARES {
             ("share", format!("a guest has at most {MAX_SHARES} shares, not {shares}"))
+        } else if let Some(why) = patterns.find_map(|pattern| values::regex(pattern).err()) {
+            ("allow", why)
         } else {
             return Ok(());
         };

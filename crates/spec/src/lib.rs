@@ -6,6 +6,7 @@
 //! This crate is internal to `tandem-vmm`, which exports the part of it that is stable.
 
 mod error;
+mod finding;
 mod guest;
 mod link;
 mod mode;
@@ -17,6 +18,7 @@ mod tuning;
 pub mod values;
 
 pub use error::{Error, ErrorKind};
+pub use finding::{Allow, Finding, FindingKind, FindingRules, TestResult, TestStatus};
 pub use guest::{Expectations, GuestSpec, OnReset};
 pub use link::{IvshmemSpec, LinkKind, LinkSpec, MailboxSpec, SocketLinks};
 pub use mode::Mode;

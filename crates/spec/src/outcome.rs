@@ -6,13 +6,13 @@ use std::process::ExitStatus;
 
 use nix::sys::signal::Signal;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Finding, FindingKind};
 
 /// The exit statuses that are Tandem's own.
 pub mod status {
     /// The run passed.
     pub const SUCCESS: u8 = 0;
-    /// An expectation was not met.
+    /// An expectation was not met, or a strict run has a finding.
     pub const UNEXPECTED: u8 = 122;
     /// A guest crashed, or ended while it was needed.
     pub const CRASHED: u8 = 123;
@@ -24,7 +24,7 @@ pub mod status {
 
 /// How a guest, an outside process or a whole system ended.
 ///
-/// A guest by itself ends in one of the ways up to [`Failed`](Self::Failed). The others are what a
+/// A guest by itself ends in one of the ways up to [`Found`](Self::Found). The others are what a
 /// system makes of its members. A guest that only halts its CPUs has not ended: an interrupt may
 /// still wake it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +46,8 @@ pub enum Outcome {
     Stopped,
     /// Tandem or the host failed.
     Failed(Error),
+    /// This finding fails the guest, whatever its own status was.
+    Found(Box<Finding>),
     /// The guest's command, or the outside process, ended with this status.
     Exited(ExitStatus),
     /// The guest gave no status for its command, for this reason.
@@ -70,7 +72,8 @@ impl Outcome {
         let after_signal = |number: i32| u8::try_from(number.saturating_add(128)).ok();
         let known = match self {
             Self::PoweredOff | Self::Reset | Self::Expected | Self::Served => Some(status::SUCCESS),
-            Self::Unexpected(_) => Some(status::UNEXPECTED),
+            Self::Found(finding) if finding.kind == FindingKind::Oops => Some(status::CRASHED),
+            Self::Unexpected(_) | Self::Found(_) => Some(status::UNEXPECTED),
             Self::Panicked | Self::TripleFault | Self::NoStatus(_) | Self::EndedEarly(_) => None,
             Self::TimedOut => Some(status::TIMED_OUT),
             Self::Failed(_) => Some(status::FAILED),
@@ -99,6 +102,7 @@ impl Outcome {
             Self::TimedOut => "timeout",
             Self::Stopped => "stopped",
             Self::Failed(_) => "failed",
+            Self::Found(_) => "finding",
             Self::Exited(_) => "exited",
             Self::NoStatus(_) => "no_status",
             Self::Expected => "expected",
@@ -137,6 +141,7 @@ impl fmt::Display for Outcome {
             Self::TimedOut => f.write_str("the timeout passed"),
             Self::Stopped => f.write_str("the guest was stopped"),
             Self::Failed(error) | Self::NoStatus(error) => error.fmt(f),
+            Self::Found(finding) => write!(f, "failed by a finding of the kind {}", finding.kind),
             Self::Exited(ended) => write!(f, "the command ended with {ended}"),
             Self::Expected => f.write_str("it did what was expected"),
             Self::Unexpected(why) => f.write_str(why),

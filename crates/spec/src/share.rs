@@ -23,7 +23,7 @@ impl FromStr for ShareSpec {
             || format!("{text:?} is not DIR[:MOUNT][:ro], where MOUNT is an absolute path");
         let last = text.rsplit_once(':').map(|(rest, last)| (rest, last.trim().to_lowercase()));
         let (paths, read_only) = match last.as_ref().map(|(rest, last)| (*rest, last.as_str())) {
-            Some((paths, "ro" | "readonly" | "read-only")) => (paths, true),
+            Some((paths, mode)) if is_read_only(mode) => (paths, true),
             Some((paths, "rw")) => (paths, false),
             _ => (text, false),
         };
@@ -32,16 +32,21 @@ impl FromStr for ShareSpec {
             None if paths.contains(':') && !Path::new(paths).exists() => return Err(refuse()),
             None => (paths, None),
         };
-        // A mode that is misspelt must not become part of the mount point of a writable share.
-        let is_mode = |last: &str| !last.contains(|it: char| it == '/' || it.is_ascii_digit());
-        if folder.is_empty()
-            || mount_point.and_then(|it| it.rsplit_once(':')).is_some_and(|(_, last)| is_mode(last))
-                && paths == text
-        {
+        // A mode that is misspelt, such as ",ro" or ":R0", must not become part of the mount point of
+        // a writable share.
+        let name = mount_point.and_then(|it| it.rsplit('/').next()).unwrap_or_default();
+        let is_mode = |part: &str| !part.trim().starts_with(|it: char| it.is_ascii_digit());
+        let has_stray_mode = name.split(':').skip(1).any(is_mode)
+            || name.split([',', ';', ' ']).skip(1).any(|part| is_read_only(part.trim()));
+        if folder.is_empty() || has_stray_mode && !read_only {
             return Err(refuse());
         }
         Ok(Self { folder: folder.into(), mount_point: mount_point.map(PathBuf::from), read_only })
     }
+}
+
+fn is_read_only(mode: &str) -> bool {
+    ["ro", "readonly", "read-only"].iter().any(|known| mode.eq_ignore_ascii_case(known))
 }
 
 #[cfg(test)]
@@ -55,7 +60,18 @@ mod tests {
         for text in ["d:/m:ro", "d:/m:RO", "d:/m: ro ", "d:/m:readonly", "d:/m:Read-Only"] {
             assert_eq!(text.parse(), Ok(expected.clone()), "{text}");
         }
-        for text in ["d:/m:r", "d:/m:ro,noexec", "d:/m:", "d:r", "", ":/m"] {
+        for text in [
+            "d:/m:r",
+            "d:/m:ro,noexec",
+            "d:/m:",
+            "d:r",
+            "d:/m,ro",
+            "d:/m RO",
+            "d:/m:R0",
+            "d:/m:ro:rw",
+            "",
+            ":/m",
+        ] {
             assert!(ShareSpec::from_str(text).unwrap_err().contains(text), "{text}");
         }
         let with_colon = ShareSpec::from_str("d:/m:1").unwrap();

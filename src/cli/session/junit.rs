@@ -1,7 +1,7 @@
 //! The report that CI systems read.
 
 use quick_junit::{NonSuccessKind, Report, SerializeError, TestCase, TestCaseStatus, TestSuite};
-use tandem::{MemberVerdict, Outcome, OutputStream, System, Verdict};
+use tandem::{MemberVerdict, Outcome, OutputStream, System, TestResult, TestStatus, Verdict};
 use tandem_spec::{SystemSpec, status};
 
 use super::output::{Layout, console_tail, label};
@@ -25,11 +25,15 @@ pub(super) fn report(
     for (index, member) in verdict.members.iter().enumerate() {
         let guest = system.and_then(|system| system.guest(&member.name));
         let console = guest.map(|guest| console_tail(guest, "")).unwrap_or_default();
-        let mut case = TestCase::new(label(&member.name), member_status(member, verdict, &console));
+        let is_found = matches!(member.outcome, Outcome::Found(_));
+        let evidence = if is_found { reports(member) } else { console };
+        let mut case =
+            TestCase::new(label(&member.name), member_status(member, verdict, &evidence));
         let shown_on = spec.guests.get(index).and_then(|(_, guest)| layout.console_of(guest, spec));
         let stdout =
             if shown_on == Some(OutputStream::Stdout) { &member.console } else { &member.stdout };
-        case.set_system_out(spelt_out(stdout)).set_system_err(spelt_out(&member.stderr));
+        let stderr = member.stderr.clone() + &reports(member);
+        case.set_system_out(spelt_out(stdout)).set_system_err(spelt_out(&stderr));
         cases.push(case);
     }
     // A system file that cannot be read has no members, and a report without cases would be green.
@@ -43,8 +47,34 @@ pub(super) fn report(
         case.set_classname(class).set_time(verdict.elapsed);
         suite.add_test_case(case);
     }
+    for member in &verdict.members {
+        let class = format!("{class}.{}", label(&member.name));
+        suite.add_test_cases(member.tests.iter().map(|test| guests_case(test, &class)));
+    }
     suite.set_time(verdict.elapsed);
     Ok(Report::new("tandem").add_test_suite(suite).to_string()?.replace(TAB, "\t"))
+}
+
+/// The findings that were not allowed, each with its evidence.
+fn reports(member: &MemberVerdict) -> String {
+    let counted = member.findings.iter().filter(|finding| !finding.is_allowed);
+    counted.map(|finding| format!("{finding}\n{}\n", finding.report)).collect()
+}
+
+/// A case that the guest has reported in TAP.
+fn guests_case(test: &TestResult, class: &str) -> TestCase {
+    let mut status = match test.status {
+        TestStatus::Passed => TestCaseStatus::success(),
+        TestStatus::Skipped => TestCaseStatus::skipped(),
+        _ => TestCaseStatus::non_success(NonSuccessKind::Failure),
+    };
+    let last_line = test.details.lines().last().unwrap_or_default();
+    status.set_message(spelt_out(last_line.trim())).set_description(spelt_out(&test.details));
+    let mut case = TestCase::new(spelt_out(&test.name), status);
+    let dot = if test.suite.is_empty() { "" } else { "." };
+    case.set_classname(spelt_out(&format!("{class}{dot}{}", test.suite)));
+    case.set_system_out("").set_system_err("");
+    case
 }
 
 fn member_status(member: &MemberVerdict, verdict: &Verdict, console: &str) -> TestCaseStatus {
@@ -64,7 +94,10 @@ fn member_status(member: &MemberVerdict, verdict: &Verdict, console: &str) -> Te
             skipped.set_message(format!("{failed} failed first"));
             skipped
         }
-        Some(_) => failure(&member.outcome, &member.outcome.to_string(), console),
+        Some(_) => match &member.outcome {
+            Outcome::Found(finding) => failure(&member.outcome, &finding.to_string(), console),
+            outcome => failure(outcome, &outcome.to_string(), console),
+        },
         None => failure(&member.outcome, &verdict.to_string(), console),
     }
 }

@@ -110,6 +110,7 @@ impl SessionOptions {
         token: &StopToken,
     ) -> Result<(Verdict, Arc<System>), Error> {
         let builder = SystemBuilder::from_spec(spec.clone()).stop_token(token);
+        let builder = builder.on_finding(move |name, finding| layout.show_finding(name, finding));
         // There must be no thread until the helper is forked and the sandbox is entered.
         let mut prepared = builder.output(layout.router(spec, logs)).prepare_for_sandbox()?;
         self.trace.iter().try_for_each(|path| inputs.refuse_as_output(path))?;
@@ -182,7 +183,8 @@ fn explain(verdict: &Verdict, system: Option<&System>, spec: &SystemSpec, layout
     if verdict.passed() || is_own_status && layout == Layout::OneGuest {
         return;
     }
-    if !is_own_status && (status::UNEXPECTED..=status::FAILED).contains(&verdict.exit_status()) {
+    let has_evidence = is_own_status || matches!(verdict.outcome, Outcome::Found(_));
+    if !has_evidence && (status::UNEXPECTED..=status::FAILED).contains(&verdict.exit_status()) {
         for ((name, guest), (_, guest_spec)) in
             system.iter().flat_map(|it| it.guests()).zip(&spec.guests)
         {

@@ -1,17 +1,18 @@
 //! Which of a system's output goes to the standard streams, and to the logs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem::{Error, Guest, ONLY_GUEST, OutputStream};
+use tandem::{Error, Finding, Guest, ONLY_GUEST, OutputStream};
+use tandem_findings::console_text;
 use tandem_spec::{GuestSpec, SystemSpec};
 
 use super::prefix::Prefixed;
 use super::report_file::{Inputs, ReportFile, cannot_write};
-use crate::stdio::Raw;
+use crate::stdio::{self, Raw};
 
 /// Enough for an oops and the panic after it.
 const CONSOLE_LINES: usize = 300;
@@ -70,6 +71,19 @@ impl Layout {
         }
     }
 
+    /// Shows a finding of the guest called `name` on standard error. A kernel's report holds its
+    /// own headline.
+    pub(super) fn show_finding(self, name: &str, finding: &Finding) {
+        let guest =
+            if self == Self::OneGuest { "the guest".into() } else { format!("guest {name}") };
+        let mut text = format!("tandem: {guest} has a finding of the kind {}:\n", finding.kind);
+        let headline = Some(&*finding.message).filter(|it| !finding.report.contains(it));
+        for line in headline.into_iter().chain(finding.report.lines()) {
+            text += &format!("{}{line}\n", self.prefix(name));
+        }
+        stdio::write_errors(text);
+    }
+
     fn standard_stream(self, stream: OutputStream, name: &str) -> Writer {
         let raw: Writer = match stream {
             OutputStream::Stderr => Box::new(Raw(io::stderr())),
@@ -84,12 +98,17 @@ pub(super) fn label(name: &str) -> &str {
     if name == ONLY_GUEST { "guest" } else { name }
 }
 
-/// The end of a console, each line after `prefix`.
+/// The end of a console, each line after `prefix`. The lines of the guest's findings are left out,
+/// since those are shown by themselves.
 pub(super) fn console_tail(guest: &Guest, prefix: &str) -> String {
+    let findings = guest.findings();
+    let shown = findings.iter().filter(|it| !it.is_allowed).flat_map(|it| it.report.lines());
+    let shown = BTreeSet::from_iter(shown);
     guest
         .console()
         .last_lines(CONSOLE_LINES)
         .iter()
+        .filter(|line| !shown.contains(console_text(line).trim_end()))
         .map(|line| format!("{prefix}{line}\n"))
         .collect()
 }

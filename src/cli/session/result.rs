@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tandem::{MemberVerdict, Outcome, Stats, Tuning, Verdict};
+use tandem::{Finding, MemberVerdict, Outcome, Stats, TestResult, Tuning, Verdict};
 
 use super::Layout;
 
@@ -24,6 +24,8 @@ struct GuestReport<'a> {
     stats: &'a Stats,
     /// Null if the guest did not start.
     tuning: Option<&'a Tuning>,
+    findings: &'a [Finding],
+    tests: &'a [TestResult],
 }
 
 #[derive(Serialize)]
@@ -32,8 +34,17 @@ struct SystemReport<'a> {
     summary: Summary,
     /// Null unless one member is to blame.
     failed_member: Option<&'a str>,
+    /// Those of all guests.
+    findings: Vec<GuestsFinding<'a>>,
     guests: BTreeMap<&'a str, GuestReport<'a>>,
     processes: BTreeMap<&'a str, Summary>,
+}
+
+#[derive(Serialize)]
+struct GuestsFinding<'a> {
+    guest: &'a str,
+    #[serde(flatten)]
+    finding: &'a Finding,
 }
 
 pub(super) fn report<'a>(verdict: &'a Verdict, layout: Layout) -> serde_json::Result<String> {
@@ -49,6 +60,8 @@ pub(super) fn report<'a>(verdict: &'a Verdict, layout: Layout) -> serde_json::Re
         summary,
         stats: &member.stats,
         tuning: member.tuning.as_ref(),
+        findings: &member.findings,
+        tests: &member.tests,
     };
     let of_all = summary(&verdict.outcome, verdict.to_string());
 
@@ -57,7 +70,11 @@ pub(super) fn report<'a>(verdict: &'a Verdict, layout: Layout) -> serde_json::Re
     } else {
         let (guests, processes): (Vec<_>, Vec<_>) =
             verdict.members.iter().partition(|it| it.is_guest);
+        let findings = verdict.members.iter().flat_map(|member| {
+            member.findings.iter().map(|finding| GuestsFinding { guest: &member.name, finding })
+        });
         serde_json::to_string_pretty(&SystemReport {
+            findings: findings.collect(),
             summary: of_all,
             failed_member: verdict.failed_member.as_deref(),
             guests: guests.into_iter().map(|it| (&*it.name, guest(it, of_member(it)))).collect(),

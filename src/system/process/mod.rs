@@ -18,11 +18,11 @@ use std::time::Instant;
 use helper::{END, Job, Report, START};
 use nix::unistd::{ForkResult, Pid, fork};
 use rustix::event::{PollFd, PollFlags};
+use tandem_findings::QUIET;
 use tandem_os::{Context, OsError, poll_until};
 use tandem_spec::{Error, ErrorKind, Outcome, ProcessSpec};
 
 use super::judge::Judge;
-use super::lines::QUIET;
 use super::output::{Outputs, Tee};
 use super::referee::Referee;
 use super::wiring::with_sockets;
@@ -224,7 +224,7 @@ impl Follower<'_> {
             tee.lines = None;
         }
         self.is_judging = false;
-        self.referee.process_is_judged();
+        self.referee.member_is_checked();
         Ok(())
     }
 

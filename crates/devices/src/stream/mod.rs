@@ -53,6 +53,7 @@ pub struct Stream {
     readable: Option<Arc<EventFlag>>,
     /// Called with all output as it arrives. The reader still gets the same bytes.
     tap: Mutex<Option<Tap>>,
+    polled_tap: Mutex<Option<Tap>>,
     state: Mutex<State>,
     has_output: Condvar,
     has_output_room: Condvar,
@@ -128,6 +129,13 @@ impl Stream {
         *self.tap.lock() = Some(Box::new(tap));
     }
 
+    /// As [`Self::set_tap`], for what the guest sends while all of its UART's interrupts are off.
+    /// Linux sends its own messages that way (see `serial8250_console_write`), and never what a
+    /// program writes to the terminal.
+    pub fn set_polled_tap(&self, tap: impl FnMut(&[u8]) + Send + 'static) {
+        *self.polled_tap.lock() = Some(Box::new(tap));
+    }
+
     /// Gives a line end to the tap alone, so that it never joins the lines of two boots.
     pub fn break_line(&self) {
         if let Some(tap) = &mut *self.tap.lock() {
@@ -175,6 +183,13 @@ impl Stream {
 impl Stream {
     pub(crate) fn connect(&self, device: Weak<dyn Pump>) {
         self.state.lock().device = Some(device);
+    }
+
+    /// Call this beside [`Self::push_output`] for output that was sent with interrupts off.
+    pub(crate) fn tap_polled_output(&self, bytes: &[u8]) {
+        if let Some(tap) = &mut *self.polled_tap.lock() {
+            tap(bytes);
+        }
     }
 
     /// Appends output without waiting. The caller must check for room before it pushes more.

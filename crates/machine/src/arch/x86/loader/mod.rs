@@ -183,7 +183,7 @@ fn with_initrd(
     // The guest's init reads these parameters to learn what to set up.
     let mut ours = DEFAULT_CMDLINE.to_vec();
     if image.has_agent(spec) {
-        ours.extend(b" tandem_agent=1");
+        ours.extend(b" tandem_agent=2");
     }
     if !spec.share.is_empty() {
         ours.extend(format!(" tandem_shares={}", spec.share.len()).bytes());

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 /// The interval for [`LineSplitter::flush_if_quiet`].
-pub(super) const QUIET: Duration = Duration::from_millis(500);
+pub const QUIET: Duration = Duration::from_millis(500);
 /// A longer line counts as several.
 const LONGEST_LINE: usize = 16 << 10;
 
-pub(super) struct LineSplitter {
+/// Hands each line of a stream to a function.
+pub struct LineSplitter {
     unfinished: Vec<u8>,
     /// Whether bytes have come since the last [`Self::flush_if_quiet`].
     has_grown: bool,
@@ -16,11 +17,12 @@ pub(super) struct LineSplitter {
 
 impl LineSplitter {
     /// `on_line` gets each line without its ending, be that `\n`, `\r\n` or `\n\r`.
-    pub(super) fn new(on_line: impl Fn(&str) + Send + 'static) -> Self {
+    pub fn new(on_line: impl Fn(&str) + Send + 'static) -> Self {
         Self { unfinished: Vec::new(), has_grown: false, on_line: Box::new(on_line) }
     }
 
-    pub(super) fn feed(&mut self, bytes: &[u8]) {
+    /// Takes the next piece of the stream.
+    pub fn feed(&mut self, bytes: &[u8]) {
         self.has_grown = true;
         for &byte in bytes {
             if byte != b'\n' {
@@ -34,7 +36,7 @@ impl LineSplitter {
     }
 
     /// At the end of the stream, the unfinished line counts as a line.
-    pub(super) fn flush(&mut self) {
+    pub fn flush(&mut self) {
         if !self.unfinished.is_empty() {
             self.show();
         }
@@ -42,7 +44,7 @@ impl LineSplitter {
 
     /// A prompt has no line end. Call this at intervals: it shows a line that has stopped growing.
     /// The line is shown again when it is finished.
-    pub(super) fn flush_if_quiet(&mut self) {
+    pub fn flush_if_quiet(&mut self) {
         if !std::mem::take(&mut self.has_grown) {
             self.flush();
         }

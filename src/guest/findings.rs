@@ -1,0 +1,215 @@
+//! What is wrong in a Linux guest although its status would not tell.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tandem_findings::{Findings, LineSplitter, QUIET, Source, TapParser};
+use tandem_os::{EventFlag, OsError};
+use tandem_spec::{Error, ErrorKind, Finding, FindingKind, FindingRules, Outcome, TestResult};
+
+use super::{Guest, State};
+use crate::stop::deadline_after;
+
+/// How long a kernel may take over its last check. The debug kernel scans all its memory twice.
+const CHECK_LIMIT: Duration = Duration::from_secs(30);
+const DEBUG_CHECK_LIMIT: Duration = Duration::from_secs(300);
+
+/// A guest's findings, as its threads share them.
+pub(crate) struct KernelWatch {
+    state: Mutex<WatchState>,
+    reads_tap: bool,
+    /// Raised at a new finding, at a problem in the guest's set-up, and when the guest has ended.
+    pub(crate) changed: EventFlag,
+    /// Raised when the guest's thread has work: a report waits for time to pass, or a command has
+    /// left the agent's channel to it.
+    pub(super) needs_service: EventFlag,
+}
+
+struct WatchState {
+    findings: Findings,
+    next_tick: Option<Instant>,
+    /// How many findings there were when a command or a check last returned.
+    told: usize,
+    set_up_problem: Option<Error>,
+}
+
+impl KernelWatch {
+    pub(super) fn new(rules: &FindingRules) -> Result<Arc<Self>, OsError> {
+        let findings = Findings::new(rules);
+        Ok(Arc::new(Self {
+            state: Mutex::new(WatchState {
+                findings,
+                next_tick: None,
+                told: 0,
+                set_up_problem: None,
+            }),
+            reads_tap: rules.tap,
+            changed: EventFlag::new()?,
+            needs_service: EventFlag::new()?,
+        }))
+    }
+
+    pub(super) fn feed(&self, source: Source, bytes: &[u8]) {
+        self.change(|findings| findings.feed(source, bytes));
+    }
+
+    /// Lets time pass for the reports that wait, and returns when it is to be called again.
+    pub(super) fn tick(&self) -> Option<Instant> {
+        if self.state.lock().next_tick.take_if(|at| *at <= Instant::now()).is_some() {
+            self.change(Findings::tick);
+        }
+        self.state.lock().next_tick
+    }
+
+    pub(super) fn finish_boot(&self) {
+        self.change(Findings::finish_boot);
+    }
+
+    pub(super) fn see_set_up_problem(&self, problem: &str) {
+        self.state.lock().set_up_problem.get_or_insert(Error::new(ErrorKind::Agent, problem));
+        self.changed.raise();
+    }
+
+    /// What the guest's init could not do.
+    pub(crate) fn set_up_problem(&self) -> Option<Error> {
+        self.state.lock().set_up_problem.clone()
+    }
+
+    /// The finding that fails the guest, if one does.
+    pub(crate) fn failure(&self) -> Option<Finding> {
+        self.state.lock().findings.ledger.failure(0).cloned()
+    }
+
+    /// What `outcome` amounts to with the findings. An oops overrules whatever it may have caused;
+    /// the other kinds give way to a failure of the guest's own.
+    pub(crate) fn overrule(&self, outcome: Outcome) -> Outcome {
+        let Some(finding) = self.failure() else { return outcome };
+        let is_overruled = match outcome {
+            Outcome::PoweredOff | Outcome::Reset => true,
+            Outcome::Exited(status) if status.success() => true,
+            Outcome::Exited(_) | Outcome::NoStatus(_) | Outcome::TimedOut => {
+                finding.kind == FindingKind::Oops
+            }
+            _ => false,
+        };
+        if is_overruled { Outcome::Found(finding.into()) } else { outcome }
+    }
+
+    /// Fails at a finding that has come since the last call. `only_oops` leaves the others for later.
+    pub(super) fn tell_failure(&self, only_oops: bool) -> Result<(), Error> {
+        let state = &mut *self.state.lock();
+        let ledger = &state.findings.ledger;
+        let failure = ledger.failure(state.told);
+        let Some(finding) = failure.filter(|it| !only_oops || it.kind == FindingKind::Oops) else {
+            return Ok(());
+        };
+        state.told = ledger.findings().count();
+        Err(Error::new(ErrorKind::Finding, format!("{finding}\n{}", finding.report)))
+    }
+
+    /// Wraps a command's standard output, to read it as TAP if that was asked for.
+    pub(super) fn output<'a>(self: &Arc<Self>, to: &'a mut dyn Write) -> CommandOutput<'a> {
+        let tap = self.reads_tap.then(|| {
+            let parser = Arc::new(Mutex::new(TapParser::default()));
+            let (watch, fed) = (self.clone(), parser.clone());
+            let see =
+                move |line: &str| watch.change(|it| it.ledger.see_output(&mut fed.lock(), line));
+            (LineSplitter::new(see), parser)
+        });
+        CommandOutput { watch: self.clone(), to, tap }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Findings)) {
+        let WatchState { findings, next_tick, .. } = &mut *self.state.lock();
+        let before = findings.ledger.findings().count();
+        change(findings);
+        if findings.ledger.findings().count() > before {
+            self.changed.raise();
+        }
+        if next_tick.is_none() && findings.needs_ticks() {
+            *next_tick = deadline_after(QUIET);
+            self.needs_service.raise();
+        }
+    }
+}
+
+pub(super) struct CommandOutput<'a> {
+    watch: Arc<KernelWatch>,
+    to: &'a mut dyn Write,
+    tap: Option<(LineSplitter, Arc<Mutex<TapParser>>)>,
+}
+
+impl CommandOutput<'_> {
+    /// Takes the results. A command that was cut short leaves those that it had printed.
+    pub(super) fn finish(self) {
+        if let Some((mut lines, parser)) = self.tap {
+            lines.flush();
+            self.watch.change(|findings| findings.ledger.finish_output(&mut parser.lock()));
+        }
+    }
+}
+
+impl Write for CommandOutput<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Some((lines, _)) = &mut self.tap {
+            lines.feed(bytes);
+        }
+        self.to.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.to.flush()
+    }
+}
+
+impl Guest {
+    /// What has been found in the kernel's log so far, over all boots. Allowed findings are here too.
+    pub fn findings(&self) -> Vec<Finding> {
+        self.shared.watch.state.lock().findings.ledger.findings().cloned().collect()
+    }
+
+    /// The cases that the guest has reported in TAP. Those in the kernel's log, such as KUnit's,
+    /// are here after [`check_kernel`](Self::check_kernel) or the end of their boot.
+    pub fn test_results(&self) -> Vec<TestResult> {
+        self.shared.watch.state.lock().findings.ledger.tests().to_vec()
+    }
+
+    /// Makes the checks that end a test: lets the kernel finish deferred work, reads the rest of its
+    /// log and its taint, looks for leaks on the debug kernel, and fails a TAP plan that is still open.
+    ///
+    /// The error is of the kind [`Finding`](ErrorKind::Finding) if a finding fails the guest, and
+    /// neither this nor [`run`](Self::run) has returned it before.
+    pub fn check_kernel(&self, timeout: Duration) -> Result<(), Error> {
+        self.ask_for_check(timeout).map_err(|error| self.with_console(error))?;
+        self.shared.watch.change(Findings::finish_tests);
+        self.shared.watch.tell_failure(false)
+    }
+
+    /// The same for a system that is about to pass. It waits for no guest that cannot answer because
+    /// it is booting, paused or without our agent; the console is then all that there is to go by.
+    pub(crate) fn check_at_end(&self) {
+        let (watch, state) = (&self.shared.watch, self.shared.watch.state.lock());
+        let limit = if state.findings.is_debug_kernel() { DEBUG_CHECK_LIMIT } else { CHECK_LIMIT };
+        let has_agent = state.findings.has_agent();
+        drop(state);
+        if has_agent
+            && self.state() == State::Running
+            && self.ask_for_check(limit).is_err_and(|error| error.kind() == ErrorKind::TimedOut)
+        {
+            let why = format!("the kernel gave no answer within {limit:?} at the end of the run");
+            watch.change(|findings| findings.add_stall(why));
+        }
+        watch.change(Findings::finish_tests);
+    }
+
+    pub(crate) fn kernel_watch(&self) -> &KernelWatch {
+        &self.shared.watch
+    }
+
+    fn ask_for_check(&self, timeout: Duration) -> Result<(), Error> {
+        let deadline = deadline_after(timeout);
+        self.with_agent("the check of the kernel", deadline, timeout, |agent| agent.check(deadline))
+    }
+}

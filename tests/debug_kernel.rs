@@ -1,0 +1,82 @@
+//! The findings that only the debug kernel gives. `scripts/test-debug-kernel` builds it and runs these.
+
+mod support;
+
+use support::findings::Reported;
+use support::prepared;
+use support::process::tandem;
+
+#[test]
+#[ignore = "needs the debug kernel; scripts/test-debug-kernel runs it"]
+fn each_fault_fails_the_run_without_being_asked_to() {
+    for (fault, kind, evidence) in [
+        ("use_after_free", "sanitizer", "BUG: KASAN: slab-use-after-free"),
+        ("shift", "sanitizer", "UBSAN: shift-out-of-bounds"),
+        ("inversion", "lockdep", "possible circular locking dependency"),
+        ("atomic_sleep", "lockdep", "sleeping function called"),
+        ("leak", "leak", "(size 128)"),
+    ] {
+        Reported::of(&format!("insmod faulty.ko on_load={fault}"), &[]).assert(
+            122,
+            &[kind],
+            &[evidence],
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the debug kernel; scripts/test-debug-kernel runs it"]
+fn kunits_example_gives_one_case_for_each_of_its_own() {
+    let reported = Reported::of("modprobe kunit-example-test; dmesg | grep Totals", &[]);
+    let output = reported.assert(0, &[], &[]).finished.text();
+    let sum = |label: &str| -> usize {
+        let counts = output.split_whitespace().filter_map(|word| word.strip_prefix(label));
+        counts.map(|count| count.parse::<usize>().unwrap()).sum()
+    };
+    let skipped = reported.cases.iter().filter(|case| case.ends_with(":skipped")).count();
+    // A suite with one case prints no totals; the one for init sections is such a suite.
+    assert_eq!(
+        (reported.cases.len() - 2, skipped),
+        (sum("total:"), sum("skip:")),
+        "{:?}",
+        reported.cases
+    );
+    assert!(reported.cases.contains(&"tandem.guest.example/example_simple_test".into()));
+}
+
+/// Each run is a pair of one plain and one debug kernel, which exchange messages and unload the modules.
+fn clean_runs(count: usize) {
+    let command = "echo run >/proc/mbox_pp/control && rmmod mbox_pp tandem_mbox";
+    let cmdline = "quiet mbox_pp.iterations=20 mbox_pp.timeout_ms=100000";
+    let mut kernels = [prepared("PLAIN"), prepared("GUEST")];
+    for _ in 0..count {
+        kernels.reverse();
+        let finished = tandem(&[
+            "pair",
+            "--strict",
+            "--a-kernel",
+            &kernels[0],
+            "--b-kernel",
+            &kernels[1],
+            "--cmdline",
+            cmdline,
+            "--a-exec",
+            command,
+            "--b-exec",
+            "true",
+        ]);
+        assert_eq!(finished.assert_status(0).stderr, "");
+    }
+}
+
+#[test]
+#[ignore = "needs the debug kernel; scripts/test-debug-kernel runs it"]
+fn a_clean_run_has_no_finding() {
+    clean_runs(2);
+}
+
+#[test]
+#[ignore = "a long count; scripts/test-debug-kernel two_hundred runs it"]
+fn two_hundred_clean_runs_have_no_finding() {
+    clean_runs(200);
+}

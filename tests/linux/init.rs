@@ -1,0 +1,52 @@
+//! What the guest's init gives a test, and what it makes of the kernel's command line.
+
+use std::time::{Duration, SystemTime};
+
+use tandem::Guest;
+
+use crate::support::process::Process;
+use crate::support::{PATIENCE, assert_has, prepared};
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn a_test_finds_what_any_small_linux_has_and_the_hosts_time() {
+    let guest =
+        Guest::builder(prepared("GUEST")).cmdline("quiet nokaslr unheard-of").start().unwrap();
+    for (command, expected) in [
+        ("echo in | cat /dev/stdin >/dev/stdout", "in"),
+        ("{ echo err >/dev/stderr; } 2>&1; echo fd >/dev/fd/1", "err\nfd"),
+        ("for to in localhost ::1; do ping -qc1 $to >/dev/null && echo up; done", "up\nup"),
+        (
+            "echo $(whoami) $USER $(id -gn) $(hostname) $(su nobody -c whoami)",
+            "root root root tandem nobody",
+        ),
+        ("stat -c %a /tmp /var/tmp /dev/shm /dev/mqueue | uniq", "1777"),
+        ("/usr/bin/env grep -c ' /dev/pts ' /etc/mtab", "1"),
+        ("cd /proc; ls -d sysvipc/shm sys/fs/inotify self/smaps | wc -l", "3"),
+    ] {
+        let output = guest.run(command, PATIENCE).unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout).trim_end(), expected, "{output:?}");
+    }
+
+    // The guest reads its clock between two readings of ours, however slow this host is.
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap();
+    let (before, output, after) =
+        (now(), guest.run("echo $EPOCHREALTIME", PATIENCE).unwrap(), now());
+    let seconds = String::from_utf8(output.stdout).unwrap().trim().parse().unwrap();
+    let (guests, margin) = (Duration::from_secs_f64(seconds), Duration::from_millis(50));
+    assert!((before - margin..after + margin).contains(&guests), "{before:?} {guests:?} {after:?}");
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn only_the_words_after_two_dashes_are_a_program_and_what_init_cannot_do_is_named() {
+    let run = |cmdline| Process::guest(&prepared("GUEST"), &["--cmdline", cmdline]).finish();
+    let finished = run("quiet nokaslr bare -- echo bare \"two words\"");
+    assert_has(&finished.assert_ended(0, "poweroff").text(), "bare two words\r\n");
+    for (cmdline, said) in [
+        ("quiet -- /no/such", "cannot run /no/such: No such file"),
+        ("quiet tandem_modules=tandem_mbox,mbox_p", "cannot load the module mbox_p"),
+    ] {
+        assert_has(&run(cmdline).assert_ended(123, "no_status").stderr, said);
+    }
+}

@@ -180,3 +180,46 @@ fn build_guest_names_a_bad_option() {
     run(&["--config", "/missing"]).assert_refused(&["/missing"]);
     assert_has(&run(&["--compress", "rar"]).assert_status(2).stderr, "Usage");
 }
+
+#[test]
+fn build_guest_honours_or_refuses_each_way_to_turn_an_option_off() {
+    // The function runs by itself, since the whole script would go on to build a kernel.
+    const SCRIPT: &str =
+        r#"set -o pipefail; eval "$(sed -n '/^settings() {/,/^}/p' "$0")"; settings "$1""#;
+    let scratch = Scratch::new();
+    let settings = |line: &str| {
+        let config = scratch.file("config", format!("CONFIG_Ab=y\n{line}\n"));
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/build-guest");
+        Process::spawn(&mut command("bash", &["-c", SCRIPT, script, &config])).finish()
+    };
+    for line in [
+        "# CONFIG_Ab is not set",
+        "#CONFIG_Ab  IS\tNot\u{a0}Set.",
+        "## CONFIG_Ab is not set # too slow",
+        "CONFIG_Ab=n # too slow",
+        "CONFIG_Ab=N",
+    ] {
+        assert_eq!(settings(line).assert_status(0).text(), "# CONFIG_Ab is not set\n", "{line}");
+    }
+    for line in [
+        "#CONFIG_Ab=n",
+        "# CONFIG_Ab = N",
+        "# config_ab is not set",
+        "# CONFIG_Ab is not set by default",
+        "# CONFIG_Ab not set",
+        "# CONFIG_Ab isn't set",
+        "# CONFIG_Ab is unset",
+        "# AB is not set",
+        "CONFIG_Ab is not set",
+        "CONFIG_Ab=no",
+        "CONFIG_Ab= n",
+        "CONFIG_Ab=n please",
+    ] {
+        let finished = settings(line);
+        assert_has(&finished.assert_status(1).stderr, "config:2: ");
+        assert_has(&finished.stderr, line);
+    }
+    for line in ["# CONFIG_Ab=m", "# CONFIG_Ab is needed", "# This is not set"] {
+        assert_eq!(settings(line).assert_status(0).text(), "CONFIG_Ab=y\n", "{line}");
+    }
+}

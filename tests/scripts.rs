@@ -2,12 +2,15 @@
 
 mod support;
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use support::node::NODE;
 use support::process::{Process, TANDEM, command};
 use support::terminal::Terminal;
-use support::{Scratch, assert_has, eventually};
+use support::{Scratch, assert_has, eventually, junit_cases};
 
 fn script(name: &str, arguments: &[&str]) -> Command {
     command(&format!("{}/scripts/{name}", env!("CARGO_MANIFEST_DIR")), arguments)
@@ -131,6 +134,48 @@ fn with_kvm_leaves_no_process_when_it_is_killed() {
         process.signal(signal);
         eventually("all are gone", || marked_processes(&temporary.path("")) == 0);
     }
+}
+
+#[test]
+#[ignore = "boots the emulated host; scripts/test runs it"]
+fn with_kvm_lets_a_cancelled_run_say_so() {
+    // The shell dies of SIGTERM and SIGHUP before Tandem has written its reports.
+    const SCRIPT: &str =
+        r#""$0" --kernel "$1" --cmdline say:up --result result --junit junit; exit"#;
+    for (signal, is_for_group) in
+        [(Signal::SIGINT, true), (Signal::SIGTERM, false), (Signal::SIGHUP, true)]
+    {
+        let (scratch, mut command) =
+            (Scratch::new(), emulated(&["sh", "-c", SCRIPT, TANDEM, NODE]));
+        command.current_dir(scratch.path("")).process_group(0);
+        let mut process = Process::spawn(&mut command);
+        process.stdout.until("up");
+        if is_for_group {
+            killpg(Pid::from_raw(process.child.id().cast_signed()), signal).unwrap();
+        } else {
+            process.signal(signal);
+        }
+        let status = 128 + signal as i32;
+        assert_has(&process.finish().assert_status(status).stderr, "tandem: ");
+        let result = std::fs::read_to_string(scratch.path("result")).unwrap();
+        assert_has(&result, &format!("\"exit_status\": {status}"));
+        assert_eq!(junit_cases(&scratch.path("junit"))[0][0], "failure");
+    }
+}
+
+#[test]
+#[ignore = "boots the emulated host; scripts/test runs it"]
+fn with_kvm_leaves_no_earlier_report_when_cancelled_before_the_command() {
+    let (scratch, temporary) = (Scratch::new(), Scratch::new());
+    let result = scratch.file("result", "{\n  \"exit_status\": 0\n}\n");
+    let other = scratch.file("other", "<html>");
+    let mut command = emulated(&["sh", "-c", "sleep 1000", "--result", &result, "--junit", &other]);
+    let process = Process::spawn(command.env("TMPDIR", temporary.path("")));
+    let has_console = |run: &String| std::fs::exists(temporary.path(run) + "/console").unwrap();
+    eventually("QEMU starts", || temporary.names().iter().any(has_console));
+    process.signal(Signal::SIGTERM);
+    process.finish().assert_status(143);
+    assert_eq!([result, other].map(|it| std::fs::read_to_string(it).unwrap()), ["", "<html>"]);
 }
 
 #[test]

@@ -186,7 +186,26 @@ impl TraceFile {
             let size = self.0.metadata()?.len();
             let separator: &[u8] = if size == EMPTY.len() as u64 { b"\n" } else { b",\n" };
             let text = [separator, lines.join(",\n").as_bytes(), END].concat();
-            self.0.write_all_at(&text, size.saturating_sub(END.len() as u64))
+            let start = size.saturating_sub(END.len() as u64);
+            // The caller needs the write's error, whether or not the file can be mended.
+            self.0.write_all_at(&text, start).inspect_err(|_| _ = self.close_array(&text, start))
         })
+    }
+
+    /// Makes the file valid again after only a part of `text` was written at `start`. The array
+    /// ends after the last whole entry that leaves room for its end, so this needs no new space.
+    fn close_array(&self, text: &[u8], start: u64) -> io::Result<()> {
+        let room = self.0.metadata()?.len().saturating_sub(start + END.len() as u64);
+        let is_boundary = |&at: &usize| at as u64 <= room && text[at..].starts_with(b",\n");
+        let end = start + (0..text.len()).rfind(is_boundary).unwrap_or(0) as u64;
+        self.0.set_len(end + END.len() as u64)?;
+        self.0.write_all_at(END, end)
+    }
+}
+
+impl Drop for TraceFile {
+    fn drop(&mut self) {
+        // Closing is not enough while another descriptor or a forked child shares the lock.
+        let _ = self.range_lock(libc::F_UNLCK);
     }
 }

@@ -3,10 +3,11 @@
 use serde_json::Value;
 use tandem::Mode;
 
-use crate::support::Scratch;
 use crate::support::mailbox::*;
-use crate::support::process::tandem;
+use crate::support::node::node;
+use crate::support::process::{Process, TANDEM, command, tandem};
 use crate::support::puppet::{PUPPET, Verb};
+use crate::support::{Scratch, assert_has};
 
 /// The side and the name of each event but the link's, in the order of time.
 fn steps(path: &str) -> Vec<(u64, String)> {
@@ -49,5 +50,26 @@ fn two_processes_trace_100_round_trips_into_one_file_in_order() {
 fn a_trace_that_cannot_be_written_is_refused() {
     for path in ["/missing/trace", "/dev/full"] {
         tandem(&["--kernel", PUPPET, "--trace", path]).assert_refused(&[path]);
+    }
+}
+
+#[test]
+fn a_disk_that_fills_leaves_a_valid_trace_and_fails_the_run() {
+    let scratch = Scratch::new();
+    let link = "[link.l]\nguests = ['a', 'b']\nshm = '4K'\n";
+    let script = "send:1 await:1 ".repeat(100) + "off";
+    let system = [node("a", &script, "expect_status = 0"), node("b", "echo:1", ""), link.into()];
+    let (system, trace) = (
+        scratch.file("system.toml", format!("version = 1\n{}", system.concat())),
+        scratch.path("trace"),
+    );
+    for limit in [8192, 8250, 20_000] {
+        let limit_option = format!("--fsize={limit}");
+        let arguments = [&limit_option, TANDEM, "run", &system, "--trace", &trace];
+        let finished = Process::spawn(&mut command("prlimit", &arguments)).finish();
+        assert_has(&finished.assert_status(125).stderr, "cannot write the trace");
+        let text = std::fs::read(&trace).unwrap();
+        serde_json::from_slice::<Vec<Value>>(&text).unwrap();
+        assert!(text.len() > limit - 300, "only {} of {limit} bytes are kept", text.len());
     }
 }

@@ -21,7 +21,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
-use tandem_spec::status::{FAILED, SUCCESS};
+use tandem_spec::status::SUCCESS;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -115,10 +115,25 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    signals::survive_file_size_limit();
+    let result = Cli::try_parse().map_or_else(|error| print_usage(&error), run);
+    ExitCode::from(result.unwrap_or_else(|failure| status::report_failure(&*failure)))
+}
+
+/// Prints the help, the version, or what is wrong with the command line.
+fn print_usage(error: &clap::Error) -> status::CommandResult {
+    if !error.use_stderr() {
+        return Ok(error.print().map(|()| SUCCESS)?);
+    }
+    session::discard_stale_reports(&Vec::from_iter(std::env::args_os().skip(1)));
+    let _ = error.print();
+    Ok(status::WRONG_USAGE)
+}
+
+fn run(cli: Cli) -> status::CommandResult {
     // ivshmem takes a descriptor for each vector of each peer. Nothing here uses select().
     let _ = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
-    let result = match cli.command {
+    match cli.command {
         None => guest::main(cli.guest),
         Some(Command::Run(options)) => run::main(&options),
         Some(Command::Pingpong(options)) => pingpong::main(&options),
@@ -129,11 +144,7 @@ fn main() -> ExitCode {
         Some(Command::Doctor) => doctor::main(),
         Some(Command::Completions { shell }) => print_completions(shell),
         Some(Command::Man { command }) => print_man_page(command.as_deref()),
-    };
-    ExitCode::from(result.unwrap_or_else(|failure| {
-        stdio::say(&failure.to_string());
-        FAILED
-    }))
+    }
 }
 
 fn print_completions(shell: clap_complete::Shell) -> status::CommandResult {

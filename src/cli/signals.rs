@@ -18,6 +18,13 @@ const ENDING: [Signal; 8] = [
     Signal::SIGXCPU,
 ];
 
+/// Makes a write past `ulimit -f` fail as on a full disk, in place of killing the process. Call
+/// before any thread exists.
+pub fn survive_file_size_limit() {
+    // Blocking a valid signal cannot fail.
+    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
+}
+
 /// Calls `on_end` for each signal that would end the process. Call before any thread exists.
 pub fn watch(on_end: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
     let mut watched = SigSet::from_iter(ENDING) | Signal::SIGTSTP | Signal::SIGCONT;
@@ -25,9 +32,9 @@ pub fn watch(on_end: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
     if is_ignored(Signal::SIGHUP) {
         watched.remove(Signal::SIGHUP);
     }
-    // With the last three blocked, reading the terminal from a background job or writing past
-    // `ulimit -f` returns an error, and does not stop or kill the process.
-    (watched | Signal::SIGTTIN | Signal::SIGTTOU | Signal::SIGXFSZ).thread_block()?;
+    // With the last two blocked, reading the terminal from a background job returns an error, and
+    // does not stop the process.
+    (watched | Signal::SIGTTIN | Signal::SIGTTOU).thread_block()?;
     crate::stdio::spawn("signals", move || {
         while let Ok(signal) = watched.wait() {
             match signal {

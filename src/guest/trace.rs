@@ -1,12 +1,13 @@
 //! The trace of mailbox events, for the library's users.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tandem_devices::mailbox::Observer;
 use tandem_spec::{Error, ErrorKind, Side};
 
-use super::trace_file::TraceWriter;
+use super::trace_file::{TraceFile, TraceWriter};
 use crate::link::Link;
 
 /// A file of mailbox events in the Chrome trace format, which Perfetto opens.
@@ -23,8 +24,23 @@ impl Trace {
     /// Creates or empties the file, unless another trace is being written to it.
     pub fn create(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let file = TraceWriter::create(path).map_err(|error| failed(path, error))?;
+        Self::in_file(open(path)?, path)
+    }
+
+    /// As [`create`](Self::create), in a file that is open to read and write. Errors name `path`.
+    #[doc(hidden)]
+    pub fn in_file(file: File, path: &Path) -> Result<Self, Error> {
+        let file = TraceWriter::start(file).map_err(|error| failed(path, error))?;
         Ok(Self { file: Arc::new(file), path: path.into() })
+    }
+
+    /// Does to the file what [`create`](Self::create) does, but starts no thread. Returns the file,
+    /// for [`in_file`](Self::in_file).
+    #[doc(hidden)]
+    pub fn prepare_file(path: &Path) -> Result<File, Error> {
+        let file = open(path)?;
+        file.try_clone().and_then(TraceFile::join).map_err(|error| failed(path, error))?;
+        Ok(file)
     }
 
     /// Writes the last events, and fails if any is missing from the file. Later ones are left out.
@@ -37,6 +53,11 @@ impl Trace {
     pub(super) fn observer(&self, link: &Link, side: Side) -> Observer {
         self.file.track(format!("{}, side {} ({})", link.place, side.index(), link.mode), side)
     }
+}
+
+fn open(path: &Path) -> Result<File, Error> {
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+    file.map_err(|error| failed(path, error))
 }
 
 fn failed(path: &Path, error: std::io::Error) -> Error {

@@ -3,10 +3,9 @@
 //! The file is a whole JSON array after every write, and several processes may add to it: the
 //! two ends of a link then show in one trace.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -52,8 +51,8 @@ pub(super) struct TraceWriter {
 
 impl TraceWriter {
     /// Empties the file, unless another trace is being written to it.
-    pub(super) fn create(path: &Path) -> io::Result<Self> {
-        let file = TraceFile::open(path)?;
+    pub(super) fn start(file: File) -> io::Result<Self> {
+        let file = TraceFile::join(file)?;
         let shared = Arc::new(Shared::default());
         let source = shared.clone();
         let writer = std::thread::Builder::new().name("tandem-trace".into()).spawn(move || {
@@ -151,13 +150,12 @@ impl Entry {
     }
 }
 
-struct TraceFile(File);
+pub(super) struct TraceFile(File);
 
 impl TraceFile {
-    fn open(path: &Path) -> io::Result<Self> {
-        let file = Self(
-            OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?,
-        );
+    /// Becomes one of the writers of `file`. The first one empties it.
+    pub(super) fn join(file: File) -> io::Result<Self> {
+        let file = Self(file);
         file.exclusively(|| {
             // Every writer holds a read lock, so one that gets a write lock is the first.
             if file.range_lock(libc::F_WRLCK).is_ok() {

@@ -1,9 +1,12 @@
 //! `tandem pingpong` and `tandem doctor`.
 
+use std::io::Write;
+
 use nix::sys::signal::Signal;
 
+use crate::support::node::{NODE, node};
 use crate::support::process::{Process, TANDEM, command, tandem};
-use crate::support::puppet::PUPPET;
+use crate::support::puppet::{PUPPET, Puppet};
 use crate::support::{Scratch, assert_has, eventually};
 
 #[test]
@@ -96,4 +99,29 @@ fn help_man_pages_and_completions_name_the_options() {
 #[test]
 fn exec_on_a_guest_that_is_not_linux_is_refused() {
     tandem(&["--kernel", PUPPET, "--exec", "true"]).assert_refused(&["not Linux"]);
+}
+
+#[test]
+fn every_command_ends_with_141_when_its_reader_has_left() {
+    let scratch = Scratch::new();
+    let control = scratch.path("ctl");
+    let _guest = Puppet::start(&["--control", &control]);
+    let system = scratch.file("system.toml", format!("version = 1\n{}", node("a", "off", "")));
+    let commands: [&[&str]; 8] = [
+        &["--help"],
+        &["doctor"],
+        &["man"],
+        &["completions", "bash"],
+        &["ctl", &control, "status"],
+        &["run", &system, "--check-file"],
+        &["pingpong", "--mode", "both", "--iterations", "1"],
+        &["--kernel", NODE, "--cmdline", "off", "--result", "-"],
+    ];
+    for arguments in commands {
+        let (_, mut writer) = std::io::pipe().unwrap();
+        // Another test's child holds the reading end between its fork and its exec.
+        eventually("the pipe has no reader", || writer.write(b" ").is_err());
+        let finished = Process::spawn(command(TANDEM, arguments).stdout(writer)).finish();
+        assert_eq!((finished.status, &*finished.stderr), (Some(141), ""), "{arguments:?}");
+    }
 }

@@ -17,6 +17,7 @@ mod pair_command;
 mod pci;
 mod peer_command;
 mod queue;
+mod reports;
 mod restart;
 mod sandbox;
 #[path = "../support/mod.rs"]

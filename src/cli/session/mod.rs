@@ -2,12 +2,16 @@
 //! sandbox, on the standard streams, and reports its verdict.
 
 mod control;
+mod destination;
 mod junit;
 mod output;
 mod prefix;
 mod report_file;
 mod result;
+mod stale;
+mod trace_output;
 
+use std::io::Cursor;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,12 +20,14 @@ use clap::Args;
 use control::ControlSocket;
 pub use output::Layout;
 use output::{Logs, console_tail};
-use report_file::{Inputs, ReportFile};
+use report_file::{Inputs, ReportFile, log_folder};
+pub use stale::discard_stale_reports;
 use tandem::{
-    Error, ErrorKind, Outcome, ProcessSandbox, StopToken, System, SystemBuilder, Trace, Verdict,
+    Error, ErrorKind, Outcome, ProcessSandbox, StopToken, System, SystemBuilder, Verdict,
 };
 use tandem_os::Context;
 use tandem_spec::{SystemSpec, status, values};
+use trace_output::TraceOutput;
 
 use crate::sandbox::SandboxOptions;
 use crate::status::CommandResult;
@@ -72,17 +78,20 @@ impl SessionOptions {
         };
         let inputs = Inputs::of(&spec, file);
         // The logs come first, since the reports may lie in their folder.
-        let logs = Logs::create(self.log_dir.as_deref(), &spec, &inputs);
-        let create = |path: &Option<PathBuf>| {
-            let path = path.as_ref().filter(|it| !inputs.might_include(it));
-            path.map(|it| ReportFile::create(it, &inputs)).transpose()
-        };
-        let (result_file, junit_file) = (create(&self.result)?, create(&self.junit)?);
+        let folder = self.log_dir.as_deref().map_or(Ok(None), log_folder);
+        let logs = folder.and_then(|folder| Logs::create(folder.as_deref(), &spec, &inputs));
+        let [result, junit, trace] = [&self.result, &self.junit, &self.trace]
+            .map(|path| path.as_deref().filter(|it| !inputs.might_include(it)));
+        // One bad path must not leave an older report at another, so all are tried.
+        let [result_file, junit_file] =
+            [result, junit].map(|path| path.map(|it| ReportFile::create(it, &inputs)).transpose());
+        let trace = trace.map(|it| TraceOutput::create(it, &inputs)).transpose();
+        let mistake = mistake.or(result_file.as_ref().and(junit_file.as_ref()).err().cloned());
 
         let token = StopToken::new()?;
         let ran = mistake
             .map_or(logs, Err)
-            .and_then(|logs| self.supervise(&spec, layout, logs, &inputs, &token));
+            .and_then(|logs| self.supervise(&spec, layout, logs, trace?, &token));
         let (mut verdict, system) = match ran {
             Ok((verdict, system)) => (verdict, Some(system)),
             Err(error) => (not_started(&spec, error, &token), None),
@@ -92,12 +101,15 @@ impl SessionOptions {
         }
         verdict.elapsed = started.elapsed();
         explain(&verdict, system.as_deref(), &spec, layout);
-        if let Some(mut file) = result_file {
-            file.write(result::report(&verdict, layout)?.as_bytes())?;
+        let mut written = Ok(());
+        if let Ok(Some(file)) = result_file {
+            written = file.finish(Cursor::new(result::report(&verdict, layout)?), &token);
         }
-        if let Some(mut file) = junit_file {
-            file.write(junit::report(&verdict, system.as_deref(), &spec, layout)?.as_bytes())?;
+        if let Ok(Some(file)) = junit_file {
+            let report = junit::report(&verdict, system.as_deref(), &spec, layout)?;
+            written = written.and(file.finish(Cursor::new(report), &token));
         }
+        written?;
         Ok(verdict.exit_status())
     }
 
@@ -106,25 +118,24 @@ impl SessionOptions {
         spec: &SystemSpec,
         layout: Layout,
         logs: Logs,
-        inputs: &Inputs,
+        trace: Option<TraceOutput>,
         token: &StopToken,
     ) -> Result<(Verdict, Arc<System>), Error> {
         let builder = SystemBuilder::from_spec(spec.clone()).stop_token(token);
         let builder = builder.on_finding(move |name, finding| layout.show_finding(name, finding));
         // There must be no thread until the helper is forked and the sandbox is entered.
         let mut prepared = builder.output(layout.router(spec, logs)).prepare_for_sandbox()?;
-        self.trace.iter().try_for_each(|path| inputs.refuse_as_output(path))?;
         let sandbox = self
             .control
             .iter()
             .fold(ProcessSandbox::default().system(&prepared), ProcessSandbox::socket);
-        self.sandbox.enter(self.trace.iter().fold(sandbox, ProcessSandbox::output))?;
+        self.sandbox.enter(sandbox)?;
         let on_signal = token.clone();
         signals::watch(move |signal| on_signal.stop_with(Outcome::Signalled(signal as i32)))
             .context("watch for signals")?;
 
-        let trace = self.trace.as_ref().map(Trace::create).transpose()?;
-        trace.iter().for_each(|trace| prepared.trace(trace));
+        let trace = trace.map(TraceOutput::start).transpose()?;
+        trace.iter().for_each(|running| prepared.trace(&running.trace));
         let control = self.control.as_deref().map(ControlSocket::bind).transpose()?;
         let system = Arc::new(prepared.start()?);
         for ((name, guest), (_, spec)) in system.guests().zip(&spec.guests) {
@@ -143,7 +154,7 @@ impl SessionOptions {
         let _raw_mode = if is_interactive { connect_input(&system, token)? } else { None };
 
         let mut verdict = system.wait();
-        match trace.map_or(Ok(()), |trace| trace.finish()) {
+        match trace.map_or(Ok(()), |trace| trace.finish(token)) {
             Err(error) if verdict.passed() => verdict.overrule(Outcome::Failed(error)),
             Err(error) => stdio::say(&error.to_string()),
             Ok(()) => {}

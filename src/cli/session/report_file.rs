@@ -1,18 +1,30 @@
 //! A file that tells of a run.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
-use tandem::{Error, ErrorKind};
+use tandem::{Error, ErrorKind, StopToken};
 use tandem_spec::SystemSpec;
 
-/// The files that a run reads, each with what it is. No report may overwrite one.
+use super::destination::{Destination, identity, link_chain};
+use crate::stdio::{self, Raw};
+
+/// How long a run that was stopped waits for the reader of a report.
+const READER_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The files that no report may overwrite: those that the run reads, and its other reports.
 pub(super) struct Inputs {
+    /// Each with what it is.
     files: Vec<(PathBuf, &'static str)>,
     /// False if the system file has a mistake, so that its kernels are unknown.
     is_complete: bool,
+    /// The reports so far, by the identity of their files.
+    reports: RefCell<BTreeMap<(u64, u64), Destination>>,
 }
 
 impl Inputs {
@@ -20,43 +32,95 @@ impl Inputs {
         let images = spec.guests.iter().flat_map(|(_, it)| tandem_machine::input_files(it));
         let images = images.map(|path| (path, "the kernel or the initrd"));
         let files = images.chain(system_file.map(|path| (path.into(), "the system file")));
-        Self { files: files.collect(), is_complete: !spec.guests.is_empty() }
+        let is_complete = !spec.guests.is_empty();
+        Self { files: files.collect(), is_complete, reports: RefCell::default() }
     }
 
-    pub(super) fn refuse_as_output(&self, path: &Path) -> Result<(), Error> {
-        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        let Some(output) = identity(path) else { return Ok(()) };
-        match self.files.iter().find(|(input, _)| identity(input) == Some(output)) {
-            Some((_, what)) => Err(cannot_write(path, format!("it is {what}"))),
-            None => Ok(()),
+    /// Opens `path` for one more report, and empties nothing.
+    pub(super) fn claim(&self, path: &Path, destination: Destination) -> Result<File, Error> {
+        let identity_at = |path: &Path| path.metadata().ok().as_ref().map(identity);
+        if let Some(output) = identity_at(path)
+            && let Some((_, what)) = self.files.iter().find(|it| identity_at(&it.0) == Some(output))
+        {
+            return Err(cannot_write(path, format!("it is {what}")));
         }
+        let file = destination.open(path).map_err(|error| cannot_write(path, error))?;
+        let metadata = file.metadata().map_err(|error| cannot_write(path, error))?;
+        // Reports can follow each other in a stream, but a file holds only one.
+        if let Some(other) = self.reports.borrow_mut().insert(identity(&metadata), destination)
+            && [other, destination].contains(&Destination::OwnFile)
+        {
+            let why = "another report or log of this run goes to the same file; give each its own";
+            return Err(cannot_write(path, why));
+        }
+        Ok(file)
     }
 
     /// Whether `path` holds something that is no report, and so could be a kernel that is unknown.
     pub(super) fn might_include(&self, path: &Path) -> bool {
-        let mut first = [0];
+        let mut first = [0; 2];
         !self.is_complete
-            && path.is_file()
+            && Destination::of(path) == Destination::OwnFile
             && File::open(path).and_then(|mut file| file.read_exact(&mut first)).is_ok()
-            && !matches!(&first, b"{" | b"<")
+            && !matches!(&first, [b'{' | b'<', _] | b"[\n")
     }
 }
 
 pub(super) struct ReportFile {
     path: PathBuf,
     file: File,
+    is_stream: bool,
 }
 
 impl ReportFile {
     /// Empties the file before the run: a bad path shows at once, and no old verdict outlives a kill.
+    /// A stream keeps what it holds.
     pub(super) fn create(path: &Path, inputs: &Inputs) -> Result<Self, Error> {
-        inputs.refuse_as_output(path)?;
-        let file = File::create(path).map_err(|error| cannot_write(path, error))?;
-        Ok(Self { path: path.into(), file })
+        let destination = Destination::of(path);
+        let file = inputs.claim(path, destination)?;
+        let is_stream = destination != Destination::OwnFile;
+        if !is_stream {
+            file.set_len(0).map_err(|error| cannot_write(path, error))?;
+        }
+        Ok(Self { path: path.into(), file, is_stream })
     }
 
     pub(super) fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        self.file.write_all(bytes).map_err(|error| cannot_write(&self.path, error))
+        self.copy_from(bytes)
+    }
+
+    fn copy_from(&mut self, mut source: impl Read) -> Result<(), Error> {
+        if self.is_stream {
+            // Another descriptor may have added to the same file. A pipe has no end to seek.
+            let _ = self.file.seek(SeekFrom::End(0));
+        }
+        let mut target = Raw(&self.file);
+        io::copy(&mut source, &mut target).map(drop).map_err(|error| {
+            Error::output(error).about(format!("cannot write {}", self.path.display()))
+        })
+    }
+
+    /// Writes the whole report. The reader of a stream may stall, so after a stop it gets a limited
+    /// time: nothing else would let a signal end the process.
+    pub(super) fn finish(
+        mut self,
+        source: impl Read + Send + 'static,
+        token: &StopToken,
+    ) -> Result<(), Error> {
+        if !self.is_stream {
+            return self.copy_from(source);
+        }
+        let (path, (sender, done)) = (self.path.clone(), mpsc::channel());
+        stdio::spawn("report", move || _ = sender.send(self.copy_from(source)))
+            .map_err(|error| cannot_write(&path, error))?;
+        loop {
+            let was_stopped = token.reason().is_some();
+            match done.recv_timeout(READER_TIMEOUT) {
+                Ok(copied) => return copied,
+                Err(RecvTimeoutError::Timeout) if !was_stopped => {}
+                Err(_) => return Err(cannot_write(&path, "its reader does not take the report")),
+            }
+        }
     }
 }
 
@@ -65,4 +129,16 @@ pub(super) fn cannot_write(
     why: impl Into<Box<dyn std::error::Error + Send + Sync>>,
 ) -> Error {
     Error::from_cause(ErrorKind::Output, why).about(format!("cannot write {}", path.display()))
+}
+
+/// The folder to make for `--log-dir`, which may be behind a symbolic link. `None` for /dev/null.
+pub(super) fn log_folder(path: &Path) -> Result<Option<PathBuf>, Error> {
+    match path.canonicalize() {
+        Ok(real) if real == Path::new("/dev/null") => Ok(None),
+        _ if path.is_dir() => Ok(Some(path.into())),
+        _ if path.exists() || path == Path::new("-") => {
+            Err(cannot_write(path, "--log-dir takes a folder, for one log of each member"))
+        }
+        _ => Ok(link_chain(path).last()),
+    }
 }

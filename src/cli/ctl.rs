@@ -47,7 +47,11 @@ pub fn main(options: Options) -> CommandResult {
         if request.trim_start_matches('\u{feff}').trim_ascii().is_empty() {
             continue;
         }
-        (&stream).write_all((request + "\n").as_bytes()).map_err(|error| failed(&error))?;
+        match (&stream).write_all((request + "\n").as_bytes()) {
+            // A server that refuses a client hangs up at once, and its reason is there to be read.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            written => written.map_err(|error| failed(&error))?,
+        }
         // If this is some other server, it may never end a line, so the first byte is checked first.
         let is_json = answers
             .fill_buf()

@@ -116,3 +116,19 @@ fn a_bad_request_gets_an_error_and_a_stalled_client_holds_up_nobody() {
     Output::collect(stalled).until("at most 4096 bytes");
     end.guest.power_off();
 }
+
+#[test]
+fn the_65th_client_is_told_why_it_is_refused() {
+    let scratch = Scratch::new();
+    let _end = controlled(&scratch, Mode::Both);
+    let connect = || UnixStream::connect(scratch.path("ctl")).unwrap();
+    let _clients = Vec::from_iter(std::iter::repeat_with(connect).take(64));
+    let mut late = Process::spawn(&mut command(TANDEM, &["ctl", &scratch.path("ctl")]));
+    // This is more than a pipe holds, so the client has connected when the write returns.
+    late.send(format!("{}\n", " ".repeat(2 << 20)));
+    // Clients are served in order, so the server has hung up on it before it sends its request.
+    Output::collect(connect()).until("64 clients");
+    late.send("{\"command\": \"status\"}\n");
+    late.child.stdin = None;
+    assert_has(&late.finish().assert_status(125).stderr, "64 clients are connected already");
+}

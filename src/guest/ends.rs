@@ -152,10 +152,24 @@ impl Ends {
         BootResources { console, mailboxes, ivshmem: ivshmem.collect() }
     }
 
-    /// For each link, the flag that is raised when it has had a peer.
-    pub(super) fn first_peers(&self) -> impl Iterator<Item = &EventFlag> {
+    /// The flags that tell of news on the links that have had no peer yet; none once all have had
+    /// one. Fails if a link can never get one.
+    pub(super) fn awaited_peers(&self) -> Result<Vec<&EventFlag>, Error> {
         let mailboxes = self.mailboxes.iter().map(|mailbox| mailbox.end.met());
-        mailboxes.chain(self.ivshmem.iter().map(|(_, client)| client.met()))
+        let mut flags = Vec::from_iter(mailboxes.filter(|met| !met.is_raised()));
+        for (device, client) in &self.ivshmem {
+            // Read this first, so that a peer which came just before the server's end counts.
+            let is_disconnected = client.disconnected().is_raised();
+            if client.met().is_raised() {
+                continue;
+            }
+            if is_disconnected {
+                let why = "the ivshmem server went away before a peer came";
+                return Err(Error::new(ErrorKind::Link, why).about(&device.place));
+            }
+            flags.extend([client.met(), client.disconnected()]);
+        }
+        Ok(flags)
     }
 
     /// The first half of a restart. An end that has no peer stays on its link for now, or a

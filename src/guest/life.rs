@@ -200,11 +200,9 @@ impl PreparedGuest {
     /// Runs boot after boot, until one is the last.
     fn run(&mut self) -> Result<Outcome, Error> {
         if matches!(self.shared.progress.lock().phase, Phase::WaitingForPeers) {
-            for met in self.ends.first_peers() {
-                while !met.is_raised() {
-                    if let Err(outcome) = self.wait_for_any(&[met], None) {
-                        return Ok(outcome);
-                    }
+            while let awaited @ [_, ..] = &self.ends.awaited_peers()?[..] {
+                if let Err(outcome) = self.wait_for_any(awaited, None) {
+                    return Ok(outcome);
                 }
             }
             self.shared.announce(|it| it.phase = Phase::Running);

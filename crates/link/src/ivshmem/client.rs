@@ -77,6 +77,7 @@ pub struct Client {
     memory: Arc<SharedMemory>,
     peers: RwLock<Peers>,
     met: EventFlag,
+    disconnected: EventFlag,
     /// Raised when the server confirms a restart, or hangs up.
     has_answered: EventFlag,
     inbound: Mutex<Inbound>,
@@ -110,6 +111,7 @@ impl Client {
             memory: Arc::new(memory),
             peers: RwLock::default(),
             met: EventFlag::new()?,
+            disconnected: EventFlag::new()?,
             has_answered: EventFlag::new()?,
             inbound: Mutex::new(Inbound { messages, observer: None, failure: None }),
         });
@@ -152,6 +154,12 @@ impl Client {
     /// Raised when the first other peer is known, and never lowered.
     pub fn met(&self) -> &EventFlag {
         &self.met
+    }
+
+    /// Raised when the connection to the server has ended, so that no new peer can become known.
+    /// All that the server sent has been applied by then.
+    pub fn disconnected(&self) -> &EventFlag {
+        &self.disconnected
     }
 
     /// The IDs of the other peers, after reading what the server has sent so far.
@@ -219,6 +227,7 @@ impl Client {
             }
         }
         if messages.has_ended {
+            self.disconnected.raise();
             self.has_answered.raise();
         }
         !messages.has_ended

@@ -136,6 +136,19 @@ impl HostPeer {
         self.signal(Event::Data(channel))
     }
 
+    /// Acknowledges the message on `channel` and sends `word` back, both to the peer that is there
+    /// now. With two calls, a peer could leave after the first, and its successor get the answer.
+    #[doc(hidden)]
+    pub fn answer(&self, channel: usize, word: u32) -> Result<(), Error> {
+        let events = [Event::TxDone(channel).checked()?, Event::Data(channel).checked()?];
+        let peer = self.end.peer();
+        self.end.store_word(channel, word);
+        for event in events {
+            peer.signal(event).raise();
+        }
+        Ok(())
+    }
+
     /// Waits for `event` and consumes it. Signals that arrived since the last wait count as one.
     pub fn wait(&self, event: Event, timeout: Duration) -> Result<(), Error> {
         let (signal, deadline) = (self.end.incoming(event.checked()?), deadline_after(timeout));

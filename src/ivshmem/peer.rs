@@ -87,6 +87,11 @@ impl IvshmemPeer {
         self.client.others()
     }
 
+    /// Whether the server is still there. Without it, the known peers stay and no other can come.
+    pub fn has_server(&self) -> bool {
+        !self.client.disconnected().is_raised()
+    }
+
     /// Rings a peer's vector. Unlike a guest's doorbell, it fails if there is no such peer, or
     /// after two seconds no such vector.
     pub fn ring(&self, peer: u16, vector: u16) -> Result<(), Error> {

@@ -8,6 +8,7 @@ use nix::sys::signal::Signal;
 use tandem::{ErrorKind, Ivshmem, IvshmemPeer};
 
 use crate::support::process::{Process, TANDEM, command, tandem};
+use crate::support::puppet::PUPPET;
 use crate::support::{PATIENCE, Scratch, assert_has, eventually};
 
 fn broker(scratch: &Scratch, limit: &str, arguments: &[&str]) -> Process {
@@ -131,4 +132,23 @@ fn its_socket_and_its_memory_file_are_handled_with_care() {
     broker.signal(Signal::SIGTERM);
     broker.finish().assert_status(143);
     assert_eq!(scratch.names(), ["memory"]);
+}
+
+#[test]
+fn those_who_wait_for_a_peer_fail_when_it_dies() {
+    let waiting: [&[&str]; 4] = [
+        // The mailbox has no peer either, and must not hide the broker's end.
+        &["--kernel", PUPPET, "--mbox-peer", "link", "--ivshmem", "socket", "--wait-peer"],
+        &["peer", "socket", "--ivshmem", "send", "0"],
+        &["peer", "socket", "--ivshmem", "echo"],
+        &["peer", "socket", "--ivshmem", "watch"],
+    ];
+    for arguments in waiting {
+        let scratch = Scratch::new();
+        let broker = broker(&scratch, "", &[]);
+        let process = Process::spawn(command(TANDEM, arguments).current_dir(scratch.path("")));
+        eventually("it has joined", || process.thread_file("tandem-ivshmem", "comm").is_some());
+        drop(broker);
+        assert_has(&process.finish().assert_status(125).stderr, "the ivshmem server went away");
+    }
 }

@@ -1,12 +1,10 @@
 //! The actions over ivshmem, where a channel is a vector and there are no words or acknowledgements.
 
-use std::io::{self, Write};
-use std::sync::atomic::AtomicBool;
-
 use tandem::IvshmemActivity::{Joined, Left, Vector};
-use tandem::{Ivshmem, IvshmemPeer};
+use tandem::{Error, ErrorKind, Ivshmem, IvshmemPeer};
 
-use super::{Action, wait_in_steps};
+use super::Action;
+use super::waiter::Waiter;
 use crate::status::CommandResult;
 
 /// Rings go to the peer `to`, or to all the others.
@@ -14,12 +12,22 @@ pub fn act(
     server: &Ivshmem,
     action: Action,
     to: Option<u16>,
-    is_over: &AtomicBool,
+    waiter: &Waiter,
 ) -> CommandResult<()> {
     let peer = IvshmemPeer::join(server)?;
-    let next = || wait_in_steps(is_over, |step| peer.next(step));
     let targets =
         || Vec::from_iter(peer.peers().into_iter().filter(|&id| to.is_none_or(|to| to == id)));
+    let next_within = |step| {
+        // Known peers can ring without the server, but no new one can come.
+        let is_alone_for_good = !peer.has_server() && targets().is_empty();
+        match peer.next(step) {
+            Err(error) if error.kind() == ErrorKind::TimedOut && is_alone_for_good => Err(
+                Error::new(ErrorKind::Link, "the ivshmem server went away, so no peer can come"),
+            ),
+            activity => activity,
+        }
+    };
+    let next = || waiter.wait(next_within);
     match action {
         Action::Echo { count } => {
             for _ in 0..count.unwrap_or(u64::MAX) {
@@ -43,14 +51,15 @@ pub fn act(
             while reply && next()? != Vector(channel) {}
         }
         Action::Watch { count, .. } => {
-            writeln!(io::stdout(), "id {}", peer.id())?;
+            waiter.print(format_args!("id {}", peer.id()))?;
             let mut left = count.unwrap_or(u64::MAX);
             while left > 0 {
                 match next()? {
-                    Joined(id) => writeln!(io::stdout(), "joined {id}")?,
-                    Left(id) => writeln!(io::stdout(), "left {id}")?,
+                    Joined(id) => waiter.print(format_args!("joined {id}"))?,
+                    Left(id) => waiter.print(format_args!("left {id}"))?,
                     Vector(vector) => {
-                        left -= writeln!(io::stdout(), "vector {vector}").map(|()| 1)?
+                        waiter.print(format_args!("vector {vector}"))?;
+                        left -= 1;
                     }
                     _ => {}
                 }

@@ -2,21 +2,21 @@
 
 mod ivshmem;
 mod mailbox;
+mod waiter;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::{Args, Subcommand};
-use tandem::{Error, ErrorKind, Ivshmem, Link, Mode, Outcome};
+use tandem::{Ivshmem, Link, Mode, Outcome};
 use tandem_spec::{MailboxSpec, status, values};
+use waiter::Waiter;
 
 use crate::status::CommandResult;
 use crate::{signals, stdio};
 
-/// How soon a wait notices that the command is to end.
-const STEP: Duration = Duration::from_millis(100);
+/// How long an action that was interrupted may take to leave its link.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Options {
@@ -69,50 +69,44 @@ enum Action {
     },
 }
 
+enum Message {
+    /// The action has ended, and has left its link.
+    Done(CommandResult<()>),
+    Interrupt(Outcome),
+}
+
 pub fn main(options: &Options) -> CommandResult {
-    let (sender, outcomes) = mpsc::channel();
+    let (sender, messages) = mpsc::channel();
     let on_signal = sender.clone();
-    signals::watch(move |signal| _ = on_signal.send(Some(Outcome::Signalled(signal as i32))))?;
+    signals::watch(move |signal| {
+        _ = on_signal.send(Message::Interrupt(Outcome::Signalled(signal as i32)))
+    })?;
     let link = Link::from_spec(&options.link, Mode::default(), options.shm);
     let action = options.action.unwrap_or(Action::Watch { count: None, ack: false });
     let (server, to) =
         (options.ivshmem.then(|| Ivshmem::socket(&options.link.socket).vectors(64)), options.to);
-    let is_over = Arc::new(AtomicBool::new(false));
-    let told = is_over.clone();
+    let waiter = Waiter::new(matches!(action, Action::Watch { .. }));
+    let its_waiter = waiter.clone();
     // On a thread, since a peer or standard output can block it.
     stdio::spawn("peer", move || {
         let acted = match server {
-            Some(server) => ivshmem::act(&server, action, to, &told),
+            Some(server) => ivshmem::act(&server, action, to, &its_waiter),
             None if to.is_some() => Err("--to needs --ivshmem".into()),
-            None => mailbox::act(&link, action, &told),
+            None => mailbox::act(&link, action, &its_waiter),
         };
-        let _ = sender
-            .send(acted.err().map(|why| Outcome::Failed(Error::from_cause(ErrorKind::Link, why))));
+        let _ = sender.send(Message::Done(acted));
     })?;
 
-    let outcome = outcomes.recv_timeout(options.timeout.unwrap_or(Duration::MAX));
-    let Some(outcome) = outcome.unwrap_or_else(|_| Some(Outcome::TimedOut)) else {
-        return Ok(status::SUCCESS);
+    let outcome = match messages.recv_timeout(options.timeout.unwrap_or(Duration::MAX)) {
+        Ok(Message::Done(acted)) => return acted.map(|()| status::SUCCESS),
+        Ok(Message::Interrupt(outcome)) => outcome,
+        Err(_) => Outcome::TimedOut,
     };
-    if outcome.exit_status() != status::FAILED {
-        // Gives it the time to leave the link.
-        is_over.store(true, Ordering::Relaxed);
-        let _ = outcomes.recv_timeout(20 * STEP);
-    }
+    waiter.interrupt();
+    // A further signal must not cut this wait short, or the socket would stay.
+    let deadline = Instant::now() + LEAVE_TIMEOUT;
+    let time_left = || deadline.saturating_duration_since(Instant::now());
+    while let Ok(Message::Interrupt(_)) = messages.recv_timeout(time_left()) {}
     stdio::say(&outcome.to_string());
     Ok(outcome.exit_status())
-}
-
-/// Waits in short steps until something comes or the command is to end.
-fn wait_in_steps<T>(
-    is_over: &AtomicBool,
-    wait: impl Fn(Duration) -> Result<T, tandem::Error>,
-) -> CommandResult<T> {
-    while !is_over.load(Ordering::Relaxed) {
-        match wait(STEP) {
-            Err(error) if error.kind() == ErrorKind::TimedOut => {}
-            result => return Ok(result?),
-        }
-    }
-    Err("interrupted".into())
 }

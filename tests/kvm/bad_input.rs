@@ -130,3 +130,24 @@ fn linux_on_a_software_kvm_is_sent_to_the_emulated_host() {
         finished.assert_refused(&["scripts/with-kvm"]);
     }
 }
+
+#[test]
+fn a_unit_or_a_keyword_in_capitals_means_the_same() {
+    let scratch = Scratch::new();
+    let socket = scratch.path("link");
+    let link = format!("{socket},mode=SIMPLE,shm=64k");
+    let options =
+        ["--timeout", "300MS", "--memory", "8m", "--on-reset", "END", "--mbox-peer", &link];
+    let finished = Process::guest(PUPPET, &options).finish();
+    let mailbox = &finished.assert_ended(124, "timeout").result["mailboxes"][0];
+    assert_eq!((&mailbox["mode"], &mailbox["shm_bytes"]), (&"simple".into(), &65536.into()));
+    // A thousandth of a month would outlast the test's patience.
+    tandem(&["peer", &socket, "--shm", "64k", "--timeout", "0.001M"]).assert_status(124);
+    tandem(&["pingpong", "--mode", "BOTH", "--iterations", "1", "--timeout", "100S"])
+        .assert_status(0);
+    tandem(&["broker", &socket, "--shm", "3m"]).assert_refused(&["3 MiB"]);
+    assert_has(
+        &tandem(&["--kernel", PUPPET, "--share", ".:/m:ROO"]).assert_status(2).stderr,
+        "/m:ROO",
+    );
+}

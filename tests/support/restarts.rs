@@ -47,6 +47,8 @@ pub fn restart_under_traffic(mode: Mode, rounds: u64) {
         if is_own_reset {
             restarter.guest.0.send(poke((PORT | 0x601, 1)));
         } else {
+            // The console outlives the boot, so the new one would get what is unread of the order.
+            eventually("the traffic has begun", || survivor.guest.counts()[0] > before[0]);
             spin_for(Duration::from_micros(random.u64(..5000)));
             restart();
         }

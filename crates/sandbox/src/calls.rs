@@ -77,8 +77,8 @@ const SOCKETS: &[Sysno] = &[accept4, connect, socket, unlink];
 const NEW_SOCKETS: &[Sysno] = &[bind, fchmod, listen];
 #[rustfmt::skip]
 const SHARE: &[Sysno] = &[
-    fchmodat, fchmodat2, fchownat, fdatasync, fsync, ftruncate, getdents64, linkat, mkdirat,
-    readlink, readlinkat, renameat, renameat2, unlinkat, utimensat,
+    fchmodat, fchmodat2, fchownat, fdatasync, fsync, ftruncate, getdents64, getegid, geteuid,
+    linkat, mkdirat, readlink, readlinkat, renameat, renameat2, symlinkat, unlinkat, utimensat,
 ];
 #[rustfmt::skip]
 const SET_UP: &[Sysno] = &[

@@ -57,6 +57,7 @@ impl Access {
                     | Truncate
                     | MakeReg
                     | MakeDir
+                    | MakeSym
                     | RemoveFile
                     | RemoveDir
                     | Refer

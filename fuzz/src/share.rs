@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
-use tandem_devices::virtio::GuardedServer;
+use tandem_devices::virtio::ShareServer;
 use tandem_sandbox::{Access, Grant, Role, Sandbox};
 
 use crate::input::Input;
@@ -44,8 +44,8 @@ fn field(kind: char, input: &mut Input) -> Vec<u8> {
             let count = input.pick(&[0, 1, 1, 1, 2, 3]);
             [count, 0].into_iter().chain((0..count).flat_map(|_| name(input))).collect()
         }
-        'g' => word(input.pick(&[0, 0, 1, 2, 0o1002, 0o102, 0o200_000])),
-        'm' => word(input.pick(&[0o755, 0o777, 0o4755, 0o2755])),
+        'g' => word(input.pick(&[0, 0, 1, 2, 0o1002, 0o102, 0o2001, 0o200_000])),
+        'm' => word(input.pick(&[0o755, 0o777, 0o4755, 0o2755, 0o100_644, 0o010_644])),
         'd' => [word(3), b"new".into()].concat(),
         width => {
             let any = input.byte().into();
@@ -79,7 +79,7 @@ fn survey(folder: &Path) -> BTreeMap<PathBuf, [u64; 4]> {
 }
 
 /// Nothing outside is read or changed, nor anything inside a read-only share, and no request meets
-/// the filter. Landlock lets it at the outside too, since the guard must hold without that.
+/// the filter. Landlock lets it at the outside too, since the server must hold without that.
 pub fn share(bytes: &[u8]) -> bool {
     let (input, outside) = (&mut Input(bytes), tempfile::tempdir().unwrap());
     let (share, read_only) = (outside.path().join("share"), input.one_in(2));
@@ -99,7 +99,7 @@ pub fn share(bytes: &[u8]) -> bool {
 
     let mut requests = vec![frame(104, &[0; 16])];
     requests.extend(std::iter::from_fn(|| input.has_more().then(|| request(input))));
-    let mut server = GuardedServer::new(&share, read_only).unwrap();
+    let mut server = ShareServer::new(&share, read_only).unwrap();
     let (sender, replies) = mpsc::channel();
     let serve = move || requests.iter().for_each(|it| sender.send(server.answer(it)).unwrap());
     let sandbox = Sandbox::new(&[Grant(outside.path().into(), Access::WriteShare)]).unwrap();

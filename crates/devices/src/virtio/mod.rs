@@ -5,14 +5,14 @@ mod console;
 mod pci;
 mod queues;
 mod share;
-mod share_guard;
+mod share_server;
 
 pub use balloon::VirtioBalloon;
 pub use console::VirtioConsole;
 pub use pci::{VirtioPci, VirtioSnapshot};
 pub use queues::Queues;
 pub use share::VirtioShare;
-pub use share_guard::GuardedServer;
+pub use share_server::ShareServer;
 
 /// The part of a virtio device that never changes.
 pub struct Identity {

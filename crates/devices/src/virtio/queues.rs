@@ -15,7 +15,7 @@ use crate::host::Result;
 /// because a hostile guest can make a ring refill itself.
 pub(super) const QUEUE_SIZE: u16 = 128;
 /// A request with more readable bytes than this reaches the backend with none.
-const LARGEST_REQUEST: usize = 256 << 10;
+pub(super) const LARGEST_REQUEST: usize = 256 << 10;
 
 pub(super) const NO_VECTOR: u16 = 0xffff;
 

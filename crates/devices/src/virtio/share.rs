@@ -9,7 +9,7 @@ use tandem_os::{Context, EventFlag, Role, Worker};
 use virtio_bindings::virtio_ids::VIRTIO_ID_9P;
 use vm_memory::GuestMemoryMmap;
 
-use super::share_guard::GuardedServer;
+use super::share_server::ShareServer;
 use super::{Backend, Identity, Queues};
 use crate::host::Result;
 
@@ -19,7 +19,7 @@ struct Shared {
     queues: Queues,
     has_work: EventFlag,
     /// Held from taking a request until completing it, so that `finish_requests` can wait on it.
-    server: Mutex<GuardedServer>,
+    server: Mutex<ShareServer>,
 }
 
 /// The device. A thread of its own serves it, since a file system can block.
@@ -37,7 +37,7 @@ impl VirtioShare {
         read_only: bool,
         tag: Vec<u8>,
     ) -> Result<Arc<Self>> {
-        let server = GuardedServer::new(folder, read_only).context("start a 9p server")?;
+        let server = ShareServer::new(folder, read_only).context("start a 9p server")?;
         let has_work = EventFlag::new()?;
         let shared =
             Arc::new(Shared { queues: Queues::new(ram, 1)?, has_work, server: Mutex::new(server) });

@@ -1,5 +1,12 @@
 //! Host folders in the guest. crates/devices has the tests with a hostile 9p client.
 
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, chown, symlink};
+use std::time::{Duration, UNIX_EPOCH};
+
 use tandem::{HostPeer, Link, Mode, Share, Vm};
 
 use crate::shell::built;
@@ -30,8 +37,8 @@ fn a_module_built_on_the_host_loads_from_a_share_and_trades_words() {
 #[ignore = "boots Linux; scripts/test runs it"]
 fn shares_are_live_read_only_where_asked_and_closed_to_the_outside() {
     let (outside, open, closed) = (Scratch::new(), Scratch::new(), Scratch::new());
-    std::os::unix::fs::symlink(outside.file("secret", "of the host"), open.path("link")).unwrap();
-    std::os::unix::fs::symlink("..", open.path("up")).unwrap();
+    symlink(outside.file("secret", "of the host"), open.path("link")).unwrap();
+    symlink("..", open.path("up")).unwrap();
     closed.file("file", "fixed\n");
     let script = format!(
         "mkdir d && echo made >d/x && mv d/x d/y && cat '/mnt/a b:c/file' || exit 1
@@ -62,4 +69,114 @@ fn shares_are_live_read_only_where_asked_and_closed_to_the_outside() {
         (closed.names(), std::fs::read(closed.path("file")).unwrap()),
         (vec!["file".into()], "fixed\n".into())
     );
+}
+
+/// A sandboxed guest that starts in `folder`, with the tests' programs at /programs.
+fn guest_in(folder: &Scratch, cmdline: &str) -> Vm {
+    let programs = Share::new(prepared("PROGRAMS")).at("/programs").read_only();
+    let guest = Vm::builder(built("bzImage")).cmdline(cmdline).sandbox(true);
+    guest.share(Share::new(folder.path(""))).share(programs).start().unwrap()
+}
+
+#[track_caller]
+fn run(vm: &Vm, script: &str) -> String {
+    let output = vm.run(format!("set -e; {script}"), PATIENCE).unwrap();
+    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// Each side holds the file open while the other writes to it.
+fn assert_writes_are_seen_at_once(vm: &Vm, folder: &Scratch) {
+    let path = folder.file("live", "1\n");
+    run(
+        vm,
+        "mkfifo /tmp/go /tmp/seen
+        (exec 3<>live; read -r a <&3; echo 2 >&3; echo $a >/tmp/seen
+         read -r _ </tmp/go; read -r b <&3; echo $b >/tmp/seen) </dev/null >/dev/null 2>&1 &",
+    );
+    assert_eq!(run(vm, "cat /tmp/seen"), "1\n");
+    assert_eq!(std::fs::read(&path).unwrap(), b"1\n2\n");
+    File::options().append(true).open(&path).unwrap().write_all(b"3\n").unwrap();
+    assert_eq!(run(vm, "echo >/tmp/go; cat /tmp/seen"), "3\n");
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn a_share_behaves_as_a_local_disk() {
+    let folder = Scratch::new();
+    let dated = File::create(folder.path("dated")).unwrap();
+    dated.set_modified(UNIX_EPOCH + Duration::new(1_000_000_000, 123_456_789)).unwrap();
+    let odd = std::path::PathBuf::from(folder.path("odd"));
+    std::fs::create_dir(&odd).unwrap();
+    std::fs::write(odd.join(OsStr::from_bytes(b"caf\xe9")), "latin\n").unwrap();
+    symlink("../dated", folder.path("old")).unwrap();
+    let vm = guest_in(&folder, "quiet");
+
+    run(&vm, "/programs/files flock fcntl appends unlinked times");
+    assert_has(&run(&vm, "! /programs/files mapping 2>&1"), "Invalid argument");
+    assert_eq!(run(&vm, "cat odd/*"), "latin\n");
+    assert_eq!(run(&vm, "mv old odd/new; readlink odd/new"), "../dated\n");
+    run(&vm, "umask 0; touch open; mkdir wide");
+    let mode = |name| std::fs::metadata(folder.path(name)).unwrap().mode() & 0o777;
+    assert_eq!(["open", "wide"].map(mode), [0o666, 0o777]);
+
+    let copies = "mkdir -p a/sub b; echo text >a/file; chmod 444 a/file; chown 0:0 a/file
+        ln a/file a/hard; ln -s file a/near; ln -s ../file a/sub/far
+        cp -a a copy; tar -c a | tar -x -C b
+        for tree in copy b/a; do cat $tree/near $tree/sub/far; stat -c '%a %h %u' $tree/hard; done";
+    assert_eq!(run(&vm, copies), "text\ntext\n444 2 0\n".repeat(2));
+    assert_eq!(std::fs::read(folder.path("copy/near")).unwrap(), b"text\n");
+    assert!(std::fs::read(folder.path("copy/sub/far")).is_err());
+
+    // Its listing takes more than one message.
+    std::fs::create_dir(folder.path("many")).unwrap();
+    for index in 0..400 {
+        folder.file(&format!("many/{index:0200}"), "");
+    }
+    assert_eq!(run(&vm, "set -- many/*; echo $#; rm -r many"), "400\n");
+    assert_writes_are_seen_at_once(&vm, &folder);
+}
+
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn a_shared_writable_mapping_works_when_asked_for() {
+    let folder = Scratch::new();
+    let vm = guest_in(&folder, "quiet tandem_share_mmap=1");
+    run(&vm, "/programs/files mapping flock fcntl unlinked; sync");
+    assert_eq!(std::fs::read(folder.path("mapped")).unwrap(), b"mapped");
+    assert_writes_are_seen_at_once(&vm, &folder);
+}
+
+/// The programs come from the host's /usr, which on a host with a merged /usr holds their loader
+/// and libraries too.
+#[test]
+#[ignore = "boots Linux; scripts/test runs it"]
+fn the_hosts_make_and_git_work_on_a_share() {
+    let project = Scratch::new();
+    project.file("Makefile", "out: in\n\tcp in out\n");
+    project.file("in", "text\n");
+    // Git would trust a folder of root's anyway.
+    if nix::unistd::geteuid().is_root() {
+        chown(project.path(""), Some(65534), Some(65534)).unwrap();
+    }
+    let script = "set -e
+        for path in /usr/lib64 /usr/lib/*-linux-gnu; do ln -s $path ${path#/usr}; done
+        git() { /usr/bin/git -c user.name=Test -c user.email=test@example.org \"$@\"; }
+        git init -q; git add .; git commit -qm first
+        /usr/bin/make; /usr/bin/make -q
+        echo more >>in; /usr/bin/make; cmp in out
+        git status --short";
+    let finished = tandem(&[
+        "--kernel",
+        &built("bzImage"),
+        "--cmdline",
+        "quiet",
+        "--share",
+        &project.path(""),
+        "--share",
+        "/usr:ro",
+        "--exec",
+        script,
+    ]);
+    assert_eq!(finished.assert_status(0).text(), "cp in out\ncp in out\n M in\n?? out\n");
 }

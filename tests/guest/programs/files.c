@@ -1,0 +1,152 @@
+/* Checks that the working folder behaves as a local disk does: files CHECK... */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(condition)                                                           \
+	do {                                                                       \
+		if (!(condition)) {                                                \
+			fprintf(stderr, "line %d: %s (%m)\n", __LINE__, #condition); \
+			exit(1);                                                   \
+		}                                                                  \
+	} while (0)
+
+static int open_file(const char *name, int flags)
+{
+	int fd = open(name, flags, 0644);
+
+	CHECK(fd >= 0);
+	return fd;
+}
+
+static void wait_for_child(void)
+{
+	int status;
+
+	CHECK(wait(&status) > 0 && status == 0);
+}
+
+static void whole_file_locks(void)
+{
+	int first = open_file("flock", O_RDWR | O_CREAT), second = open_file("flock", O_RDONLY);
+
+	CHECK(flock(first, LOCK_EX | LOCK_NB) == 0);
+	CHECK(flock(second, LOCK_EX | LOCK_NB) == -1 && errno == EWOULDBLOCK);
+	CHECK(flock(first, LOCK_SH | LOCK_NB) == 0 && flock(second, LOCK_SH | LOCK_NB) == 0);
+	CHECK(flock(second, LOCK_EX | LOCK_NB) == -1 && errno == EWOULDBLOCK);
+	close(first);
+	CHECK(flock(second, LOCK_EX | LOCK_NB) == 0);
+}
+
+static void range_locks(void)
+{
+	struct flock held = { .l_type = F_WRLCK, .l_len = 10 }, asked = held;
+	struct flock beside = { .l_type = F_WRLCK, .l_start = 10, .l_len = 10 };
+	int fd = open_file("fcntl", O_RDWR | O_CREAT);
+
+	CHECK(fcntl(fd, F_SETLK, &held) == 0);
+	if (fork() == 0) {
+		fd = open_file("fcntl", O_RDWR);
+		CHECK(fcntl(fd, F_SETLK, &held) == -1 && errno == EAGAIN);
+		CHECK(fcntl(fd, F_GETLK, &asked) == 0 && asked.l_pid == getppid());
+		CHECK(fcntl(fd, F_SETLK, &beside) == 0);
+		exit(0);
+	}
+	wait_for_child();
+	CHECK(fcntl(fd, F_GETLK, &beside) == 0 && beside.l_type == F_UNLCK);
+}
+
+static void mapping(void)
+{
+	int fd = open_file("mapped", O_RDWR | O_CREAT);
+	char *page, text[6];
+
+	CHECK(ftruncate(fd, 6) == 0);
+	page = mmap(NULL, 6, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	CHECK(page != MAP_FAILED);
+	memcpy(page, "map", 3);
+	CHECK(pread(fd, text, 3, 0) == 3 && memcmp(text, "map", 3) == 0);
+	CHECK(pwrite(fd, "pe", 2, 3) == 2 && memcmp(page, "mappe", 5) == 0);
+	close(fd);
+	page[5] = 'd';
+	CHECK(munmap(page, 6) == 0);
+}
+
+static void appends(void)
+{
+	enum { WRITERS = 4, LINES = 50 };
+	struct stat status;
+
+	close(open_file("log", O_WRONLY | O_CREAT | O_TRUNC));
+	for (int writer = 0; writer < WRITERS; writer++) {
+		if (fork() == 0) {
+			int fd = open_file("log", O_WRONLY | O_APPEND);
+
+			for (int line = 0; line < LINES; line++)
+				CHECK(write(fd, "line\n", 5) == 5);
+			exit(0);
+		}
+	}
+	for (int writer = 0; writer < WRITERS; writer++)
+		wait_for_child();
+	CHECK(stat("log", &status) == 0);
+	if (status.st_size != WRITERS * LINES * 5) {
+		fprintf(stderr, "%ld of %d lines are left\n", status.st_size / 5, WRITERS * LINES);
+		exit(1);
+	}
+}
+
+static void unlinked(void)
+{
+	int fd = open_file("gone", O_RDWR | O_CREAT | O_EXCL);
+	struct stat status;
+	char text[8];
+
+	CHECK(open("gone", O_RDWR | O_CREAT | O_EXCL, 0644) == -1 && errno == EEXIST);
+	CHECK(unlink("gone") == 0 && write(fd, "still", 5) == 5);
+	CHECK(fchmod(fd, 0400) == 0 && ftruncate(fd, 4) == 0 && fsync(fd) == 0);
+	CHECK(fstat(fd, &status) == 0 && status.st_size == 4 && status.st_nlink == 0);
+	CHECK(pread(fd, text, sizeof(text), 0) == 4 && memcmp(text, "stil", 4) == 0);
+}
+
+/* The host has given the file "dated" this time. */
+static void times(void)
+{
+	struct stat status;
+
+	CHECK(stat("dated", &status) == 0);
+	CHECK(status.st_mtim.tv_sec == 1000000000 && status.st_mtim.tv_nsec == 123456789);
+	status.st_mtim.tv_sec++;
+	CHECK(utimensat(AT_FDCWD, "dated", (struct timespec[]){ status.st_atim, status.st_mtim }, 0) == 0);
+	CHECK(stat("dated", &status) == 0 && status.st_mtim.tv_sec == 1000000001);
+	/* Linux's 9p client may cut a time that is set to whole seconds before it sends it. */
+	CHECK(status.st_mtim.tv_nsec == 123456789 || status.st_mtim.tv_nsec == 0);
+}
+
+int main(int argc, char **argv)
+{
+	static const struct {
+		const char *name;
+		void (*run)(void);
+	} checks[] = {
+		{ "flock", whole_file_locks }, { "fcntl", range_locks }, { "mapping", mapping },
+		{ "appends", appends },	       { "unlinked", unlinked }, { "times", times },
+	};
+
+	for (int i = 1; i < argc; i++) {
+		size_t found = 0;
+
+		while (strcmp(checks[found].name, argv[i]) != 0)
+			CHECK(++found < sizeof(checks) / sizeof(*checks));
+		checks[found].run();
+	}
+	return 0;
+}

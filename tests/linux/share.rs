@@ -179,4 +179,5 @@ fn the_hosts_make_and_git_work_on_a_share() {
         script,
     ]);
     assert_eq!(finished.assert_status(0).text(), "cp in out\ncp in out\n M in\n?? out\n");
+    assert!(!finished.stderr.contains("skew"), "{}", finished.stderr);
 }

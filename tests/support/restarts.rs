@@ -84,7 +84,8 @@ pub fn restart_under_traffic(mode: Mode, rounds: u64) {
         assert_eq!(restarter.get(TXDONE), 0, "an answer to the old boot, round {round}");
         assert_eq!(restarter.guest.read(4, restarter.bars[2]), round, "the memory stays");
         assert_eq!((restarter.get(LINK), restarter.get(CFG) >> 16), (1 << 16 | 1, 0));
-        if round == 8 {
+        // The allocator takes some hundred restarts to reach its steady size.
+        if round == rounds / 2 {
             at_first = Some([&restarter, &survivor].map(|end| end.guest.0.held()));
         }
     }

@@ -179,7 +179,7 @@ impl Stream {
     }
 }
 
-/// The device's side. The device may hold its own lock in every call but [`Self::wait_for_room`].
+/// The device's side. The device may hold its own lock in every call but `wait_for_room`.
 impl Stream {
     pub(crate) fn connect(&self, device: Weak<dyn Pump>) {
         self.state.lock().device = Some(device);

@@ -32,7 +32,7 @@ impl FindingsWatch {
                 self.judge.see_end(Outcome::Found(oops.into()));
             }
             if let Some(problem) = watch.set_up_problem() {
-                self.judge.see_end(Outcome::NoStatus(problem));
+                self.judge.see_end(Outcome::Failed(problem));
             }
             if !is_checked && (has_ended || self.referee.is_decided()) {
                 self.check();

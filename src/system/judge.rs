@@ -130,10 +130,7 @@ impl Judge {
         if progress.has_passed {
             // How a member ends cleanly after its pass does not matter, but a crash does.
             let is_too_late = progress.has_had_last_word
-                && !matches!(
-                    outcome,
-                    Outcome::Failed(_) | Outcome::Found(_) | Outcome::NoStatus(_)
-                );
+                && !matches!(outcome, Outcome::Failed(_) | Outcome::Found(_));
             let is_harmless =
                 is_clean || is_too_late || self.expect_status == Some(outcome.exit_status());
             if !is_harmless {

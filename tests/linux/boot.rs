@@ -86,7 +86,7 @@ fn quotes_and_inits_arguments_arrive_whole() {
     finished.assert_ended(0, "poweroff");
     assert_has(
         &finished.text(),
-        &format!("got b c\r\nconsole=ttyS0 panic=-1 reboot=panic_warm {added}\r\n"),
+        &format!("got b c\r\nconsole=ttyS0 panic=-1 reboot=panic_warm tandem_agent=2 {added}\r\n"),
     );
 }
 

@@ -47,6 +47,6 @@ fn only_the_words_after_two_dashes_are_a_program_and_what_init_cannot_do_is_name
         ("quiet -- /no/such", "cannot run /no/such: No such file"),
         ("quiet tandem_modules=tandem_mbox,mbox_p", "cannot load the module mbox_p"),
     ] {
-        assert_has(&run(cmdline).assert_ended(123, "no_status").stderr, said);
+        assert_has(&run(cmdline).assert_ended(125, "failed").stderr, said);
     }
 }

@@ -18,7 +18,8 @@ use tandem::{Mode, Pair, Vm};
 pub const MODES: [Mode; 3] = [Mode::Simple, Mode::Receive, Mode::Both];
 
 /// Far longer than anything takes, even in the emulated host: it only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration =
+    Duration::from_secs(if option_env!("TANDEM_SLOW_KERNEL").is_some() { 1800 } else { 120 });
 
 /// For a state that gives no event to wait on.
 #[track_caller]

@@ -54,7 +54,7 @@ impl Guest {
     ) -> Result<ExitStatus, Error> {
         let status = self.execute(command.as_ref(), timeout, &mut stdout, &mut stderr);
         let only_oops = !status.as_ref().is_ok_and(ExitStatus::success);
-        self.shared.watch.tell_failure(only_oops)?;
+        self.shared.watch.take_new_failure(only_oops)?;
         status.map_err(|error| self.with_console(error))
     }
 

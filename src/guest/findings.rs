@@ -30,8 +30,8 @@ pub(crate) struct KernelWatch {
 struct WatchState {
     findings: Findings,
     next_tick: Option<Instant>,
-    /// How many findings there were when a command or a check last returned.
-    told: usize,
+    /// How many findings there were when one was last returned as an error.
+    returned_findings: usize,
     set_up_problem: Option<Error>,
 }
 
@@ -42,7 +42,7 @@ impl KernelWatch {
             state: Mutex::new(WatchState {
                 findings,
                 next_tick: None,
-                told: 0,
+                returned_findings: 0,
                 set_up_problem: None,
             }),
             reads_tap: rules.tap,
@@ -98,14 +98,14 @@ impl KernelWatch {
     }
 
     /// Fails at a finding that has come since the last call. `only_oops` leaves the others for later.
-    pub(super) fn tell_failure(&self, only_oops: bool) -> Result<(), Error> {
+    pub(super) fn take_new_failure(&self, only_oops: bool) -> Result<(), Error> {
         let state = &mut *self.state.lock();
         let ledger = &state.findings.ledger;
-        let failure = ledger.failure(state.told);
+        let failure = ledger.failure(state.returned_findings);
         let Some(finding) = failure.filter(|it| !only_oops || it.kind == FindingKind::Oops) else {
             return Ok(());
         };
-        state.told = ledger.findings().count();
+        state.returned_findings = ledger.findings().count();
         Err(Error::new(ErrorKind::Finding, format!("{finding}\n{}", finding.report)))
     }
 
@@ -184,7 +184,7 @@ impl Guest {
     pub fn check_kernel(&self, timeout: Duration) -> Result<(), Error> {
         self.ask_for_check(timeout).map_err(|error| self.with_console(error))?;
         self.shared.watch.change(Findings::finish_tests);
-        self.shared.watch.tell_failure(false)
+        self.shared.watch.take_new_failure(false)
     }
 
     /// The same for a system that is about to pass. It waits for no guest that cannot answer because

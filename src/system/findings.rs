@@ -45,15 +45,12 @@ impl FindingsWatch {
                     on_finding(&self.name, finding);
                 }
             }
+            // A guest has all its findings before it counts as ended.
             if has_ended {
-                self.guest.wait();
-                if self.guest.findings().len() == passed_on {
-                    return;
-                }
-            } else {
-                let decided = Some(self.referee.decided()).filter(|_| !is_checked);
-                EventFlag::wait_for_any([&watch.changed].into_iter().chain(decided), None);
+                return;
             }
+            let decided = Some(self.referee.decided()).filter(|_| !is_checked);
+            EventFlag::wait_for_any([&watch.changed].into_iter().chain(decided), None);
         }
     }
 

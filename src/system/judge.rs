@@ -27,9 +27,9 @@ struct Progress {
     /// The `expect` patterns that no line has matched yet.
     unmatched: Vec<Regex>,
     has_passed: bool,
-    /// Its line has completed the system's pass. How far it gets before it is stopped is chance, so
+    /// Its expected line was the last that the system waited for. How far it gets before it is stopped is chance, so
     /// nothing that it does from then on counts.
-    has_had_last_word: bool,
+    has_decided_the_run: bool,
     /// Whether its command cannot start, because the guest's agent has not answered.
     awaits_agent: bool,
     /// A guest's own timeout, which its pass lifts.
@@ -66,7 +66,7 @@ impl Judge {
             progress: Mutex::new(Progress {
                 unmatched,
                 has_passed: false,
-                has_had_last_word: false,
+                has_decided_the_run: false,
                 awaits_agent: has_command,
                 deadline: None,
             }),
@@ -98,7 +98,7 @@ impl Judge {
 
     fn see_line(&self, line: &str) {
         let mut progress = self.progress.lock();
-        if progress.has_had_last_word {
+        if progress.has_decided_the_run {
             return;
         }
         if let Some(pattern) = self.fail_on.iter().find(|pattern| pattern.is_match(line)) {
@@ -113,7 +113,7 @@ impl Judge {
         if progress.unmatched.is_empty() && !self.has_command && self.expect_status.is_none() {
             progress.pass();
             self.referee.report(self.member, Outcome::Expected);
-            progress.has_had_last_word = self.referee.is_decided();
+            progress.has_decided_the_run = self.referee.is_decided();
         }
     }
 
@@ -129,7 +129,7 @@ impl Judge {
         };
         if progress.has_passed {
             // How a member ends cleanly after its pass does not matter, but a crash does.
-            let is_too_late = progress.has_had_last_word
+            let is_too_late = progress.has_decided_the_run
                 && !matches!(outcome, Outcome::Failed(_) | Outcome::Found(_));
             let is_harmless =
                 is_clean || is_too_late || self.expect_status == Some(outcome.exit_status());

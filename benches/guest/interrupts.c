@@ -1,4 +1,7 @@
-/* Interrupts, in kernel mode. Both ends go through channels= channels in step. */
+/*
+ * Interrupts, in kernel mode. With `user`, round trips leave only the halt and the handler there, and so run at full speed
+ * on a software KVM. Both ends go through channels= channels in step.
+ */
 #include "workloads.h"
 
 static unsigned channels, channel;
@@ -59,10 +62,29 @@ static inline void round_trip(void)
 		wait_for_interrupt();
 }
 
+static void wait_in_user_mode(void)
+{
+	while (!answered)
+		user_sleep(0);
+	answered = false;
+}
+
+static void answer_in_user_mode(void)
+{
+	for (;;) {
+		wait_in_user_mode();
+		if (own_word)
+			*own_word = *peer_word + 1;
+		ring_next_channel();
+	}
+}
+
 void answer(void)
 {
-	open_channels(option("words") ? on_word : on_ping);
+	open_channels(option("user") ? on_answer : option("words") ? on_word : on_ping);
 	print("pingpong: ready\n");
+	if (option("user"))
+		run_in_user_mode(answer_in_user_mode, false);
 	for (;;)
 		wait_for_interrupt();
 }
@@ -73,14 +95,11 @@ static void report_round_trips(void)
 	print("pingpong: done\n");
 }
 
-/* Times count= round trips, with gap= nanoseconds between them. */
-void ask(void)
+/* Always inlined, so that the choice of the mode adds no instruction to a round trip. */
+static inline __attribute__((always_inline)) void time_round_trips(bool is_in_user_mode)
 {
 	uint64_t gap = ticks_in(number_option("gap=", 0));
 
-	if (WARM_UP + count > MAX_SAMPLES)
-		fail("count is too large");
-	open_channels(on_answer);
 	prefault(samples, 4 * (WARM_UP + count));
 	for (unsigned i = 0; i < WARM_UP + count; i++) {
 		uint64_t start;
@@ -89,11 +108,33 @@ void ask(void)
 		start = ticks();
 		if (own_word)
 			*own_word = 2 * i;
-		round_trip();
+		if (is_in_user_mode) {
+			ring_next_channel();
+			wait_in_user_mode();
+		} else {
+			round_trip();
+		}
 		if (own_word && *peer_word != 2 * i + 1)
 			fail("an answer has the wrong word");
 		samples[i] = sample(ticks() - start);
 	}
+}
+
+static void ask_in_user_mode(void)
+{
+	time_round_trips(true);
+	report_round_trips();
+}
+
+/* Times count= round trips, with gap= nanoseconds between them. */
+void ask(void)
+{
+	if (WARM_UP + count > MAX_SAMPLES)
+		fail("count is too large");
+	open_channels(on_answer);
+	if (option("user"))
+		run_in_user_mode(ask_in_user_mode, false);
+	time_round_trips(false);
 	run_in_user_mode(report_round_trips, false);
 }
 

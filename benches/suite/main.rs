@@ -79,7 +79,7 @@ struct Options {
     /// Judge this run against a results.json, and exit with 1 if a ratio is worse
     #[arg(long, value_name = "FILE")]
     compare: Option<PathBuf>,
-    /// Add this tandem binary as the rival "other" to floor, start and linux-start
+    /// Add this tandem binary as the rival "other" to the parts that can take one
     #[arg(long, value_name = "FILE", value_parser = tandem_binary)]
     against: Option<String>,
     /// Cargo passes this.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::context::Context;
 use crate::error::Result;
 use crate::guest::Guest;
-use crate::programs::WORKLOADS;
+use crate::programs::{TANDEM, WORKLOADS};
 use crate::results::Better::{Higher, Lower};
 use crate::results::Section;
 use crate::vmm::Vmm;
@@ -26,20 +26,24 @@ pub fn latency(context: &Context, section: &mut Section) -> Result {
     if !has_two_cpus(context, section) {
         return Ok(());
     }
-    let paths = [("both", ""), ("queue", "pingpong_path=queue"), ("poll", "pingpong_path=poll")];
-    context.in_turn([15, 60], &paths, |(name, path)| {
-        let times = Vmm::tandem("").round_trips(context.pick([10, 2000, 5000]), path);
+    let queue = "pingpong_path=queue";
+    let mut paths =
+        vec![("both", TANDEM, ""), ("queue", TANDEM, queue), ("poll", TANDEM, "pingpong_path=poll")];
+    paths.extend(context.other_tandem.as_deref().map(|other| ("queue other", other, queue)));
+    context.in_turn([15, 60], &paths, |(name, binary, path)| {
+        let times = Vmm::tandem_at(binary, "").round_trips(context.pick([10, 2000, 5000]), path);
         times.map(|times| section.record_times(name, times))
     })?;
     section.ratio("queue p50", "poll p50", Lower, Some(2.0));
     section.ratio("both p50", "queue p50", Higher, Some(200.0));
+    section.ratio("queue p50", "queue other p50", Lower, Some(1.05));
     Ok(())
 }
 
 /// Returns the seconds, and the doorbells of both ends.
-fn run_stream(memory: &str, options: &str) -> Result<(f64, f64)> {
+fn run_stream(vmm: &Vmm, options: &str) -> Result<(f64, f64)> {
     let [source, sink] = ["source", "sink"].map(|role| format!("workload={role} {options}"));
-    let (mut source, mut sink, _launcher) = Vmm::tandem(memory).pair(WORKLOADS, &source, &sink)?;
+    let (mut source, mut sink, _launcher) = vmm.pair(WORKLOADS, &source, &sink)?;
     source.until("pingpong: done")?;
     sink.until("pingpong: done")?;
     Ok((
@@ -53,16 +57,21 @@ pub fn stream(context: &Context, section: &mut Section) -> Result {
         return Ok(());
     }
     let count = context.pick([1000, 2_000_000, 5_000_000]);
-    let ways = [
-        ("interrupts", count, "policy=interrupts"),
-        ("adaptive", count, ""),
-        ("polling", count, "policy=polling"),
-        ("interrupts in batches", count, "policy=interrupts batch=16"),
-        ("adaptive in batches", count, "batch=16"),
-        ("a ring for each message", count / 100, "policy=interrupts ring_always"),
+    let mut ways = vec![
+        ("interrupts", TANDEM, count, "policy=interrupts"),
+        ("adaptive", TANDEM, count, ""),
+        ("polling", TANDEM, count, "policy=polling"),
+        ("interrupts in batches", TANDEM, count, "policy=interrupts batch=16"),
+        ("adaptive in batches", TANDEM, count, "batch=16"),
+        ("a ring for each message", TANDEM, count / 100, "policy=interrupts ring_always"),
     ];
-    context.in_turn([15, 60], &ways, |&(name, count, way)| {
-        let (seconds, doorbells) = run_stream(SMALL_MEMORY, &format!("count={count} {way}"))?;
+    if let Some(other) = &context.other_tandem {
+        ways.push(("interrupts other", other, count, "policy=interrupts"));
+        ways.push(("adaptive other", other, count, ""));
+    }
+    context.in_turn([15, 60], &ways, |&(name, binary, count, way)| {
+        let vmm = Vmm::tandem_at(binary, SMALL_MEMORY);
+        let (seconds, doorbells) = run_stream(&vmm, &format!("count={count} {way}"))?;
         section.record(name, "M/s", Higher, f64::from(count) / seconds / 1e6);
         section.record(
             &format!("{name} doorbells"),
@@ -76,6 +85,9 @@ pub fn stream(context: &Context, section: &mut Section) -> Result {
     section.ratio("adaptive in batches", "interrupts in batches", Higher, None);
     section.ratio("adaptive", "a ring for each message", Higher, None);
     section.ratio("adaptive doorbells", "interrupts doorbells", Lower, Some(1.0 / 6.0));
+    for policy in ["interrupts", "adaptive"] {
+        section.ratio(policy, &format!("{policy} other"), Higher, Some(0.95));
+    }
 
     let sizes =
         context.pick([&[65536][..], &[64, 1024, 65536], &[8, 64, 256, 1024, 4096, 16384, 65536]]);
@@ -88,7 +100,7 @@ pub fn stream(context: &Context, section: &mut Section) -> Result {
             &format!("{size} B"),
             "GB/s",
             Higher,
-            gigabytes / run_stream(LARGE_MEMORY, &options)?.0,
+            gigabytes / run_stream(&Vmm::tandem(LARGE_MEMORY), &options)?.0,
         );
         let launcher = Vmm::tandem(LARGE_MEMORY).launcher(WORKLOADS)?;
         let mut alone = launcher.start(0, &format!("workload=copy {options}"))?;
@@ -141,8 +153,8 @@ pub fn idle(context: &Context, section: &mut Section) -> Result {
     let idles =
         context.pick([&[500][..], &[20, 100, 500, 2000], &[5, 20, 100, 500, 2000, 3_000_000]]);
     context.in_turn([3, 9], idles, |idle: &u64| {
-        let (seconds, doorbells) =
-            run_stream(SMALL_MEMORY, &format!("count={count} poll_stop_idle={}", idle * 1000))?;
+        let options = format!("count={count} poll_stop_idle={}", idle * 1000);
+        let (seconds, doorbells) = run_stream(&Vmm::tandem(SMALL_MEMORY), &options)?;
         section.record(
             &format!("doorbells at full load, {idle} µs"),
             "/s",

@@ -9,8 +9,14 @@ use crate::vmm::Vmm;
 
 pub fn words(context: &Context, section: &mut Section) -> Result {
     let count = context.pick([10, 1000, 1000]);
-    // The last runs the same instructions on plain memory, which shows what those alone cost.
-    let rivals = [("doorbell", ""), ("word", "words"), ("shared memory", "words in_memory")];
+    let rivals = [
+        ("doorbell", ""),
+        ("word", "words"),
+        // The same instructions on plain memory show what those alone cost.
+        ("shared memory", "words in_memory"),
+        ("doorbell in user mode", "user"),
+        ("word in user mode", "words user"),
+    ];
     context.in_turn([25, 100], &rivals, |(name, option)| {
         let (asks, answers) =
             (format!("workload=ask count={count} {option}"), format!("workload=answer {option}"));
@@ -20,6 +26,7 @@ pub fn words(context: &Context, section: &mut Section) -> Result {
     })?;
     section.ratio("word p50", "doorbell p50", Lower, Some(1.05));
     section.ratio("word p50", "shared memory p50", Lower, Some(1.05));
+    section.ratio("word in user mode p50", "doorbell in user mode p50", Lower, Some(1.05));
     Ok(())
 }
 

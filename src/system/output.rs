@@ -86,6 +86,8 @@ impl Write for Tee<'_> {
     fn flush(&mut self) -> io::Result<()> {
         if let Some(lines) = &mut self.lines {
             lines.flush();
+            // After a restart the command writes here again, and begins a new line.
+            lines.unfinished().clear();
         }
         self.writer.as_mut().map_or(Ok(()), Write::flush)
     }
@@ -95,4 +97,24 @@ impl Write for Tee<'_> {
 pub fn remote_names(name: &str, guest: &GuestSpec) -> Vec<String> {
     let qualify = |remote| if name.is_empty() { remote } else { format!("{name}.{remote}") };
     RemoteprocSpec::names(&guest.remoteproc).into_iter().map(qualify).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_that_a_restart_cuts_short_is_not_joined_to_the_next_run() {
+        let (sender, seen) = std::sync::mpsc::channel();
+        let outputs = Outputs::new("a".into(), None);
+        let [mut stdout, _] = outputs.open(|| {
+            let sender = sender.clone();
+            Some(LineSplitter::new(move |line| sender.send(line.to_owned()).unwrap()))
+        });
+        for run in ["half", "ok\n"] {
+            stdout.write_all(run.as_bytes()).unwrap();
+            stdout.flush().unwrap();
+        }
+        assert_eq!(Vec::from_iter(seen.try_iter()), ["half", "ok"]);
+    }
 }

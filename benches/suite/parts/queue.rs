@@ -27,8 +27,11 @@ pub fn latency(context: &Context, section: &mut Section) -> Result {
         return Ok(());
     }
     let queue = "pingpong_path=queue";
-    let mut paths =
-        vec![("both", TANDEM, ""), ("queue", TANDEM, queue), ("poll", TANDEM, "pingpong_path=poll")];
+    let mut paths = vec![
+        ("both", TANDEM, ""),
+        ("queue", TANDEM, queue),
+        ("poll", TANDEM, "pingpong_path=poll"),
+    ];
     paths.extend(context.other_tandem.as_deref().map(|other| ("queue other", other, queue)));
     context.in_turn([15, 60], &paths, |(name, binary, path)| {
         let times = Vmm::tandem_at(binary, "").round_trips(context.pick([10, 2000, 5000]), path);

@@ -51,7 +51,12 @@ fn rivals(context: &Context) -> Vec<Rival<'_>> {
     [("on", TANDEM, "on"), ("off", TANDEM, "off")].into_iter().chain(other).collect()
 }
 
-fn start_in_cgroup(group: &Cgroup, &(_, binary, switch): &Rival, options: &[&str], script: &str) -> Result<Guest> {
+fn start_in_cgroup(
+    group: &Cgroup,
+    &(_, binary, switch): &Rival,
+    options: &[&str],
+    script: &str,
+) -> Result<Guest> {
     let [kernel, programs] = linux_files()?;
     // Read here, so that the page cache is not counted against the limit.
     std::fs::read(&kernel)?;
@@ -74,12 +79,8 @@ fn start_in_cgroup(group: &Cgroup, &(_, binary, switch): &Rival, options: &[&str
 fn pressure(context: &Context, rival: &Rival, steps: &[&str]) -> Result<Vec<[f64; 2]>> {
     let (group, seconds) = (Cgroup::new("bench", LIMIT_MIB)?, context.pick([1, 6, 15]));
     let steps = Vec::from_iter(steps.iter().map(|step| format!("{step}={seconds}"))).join(" ");
-    let mut guest = start_in_cgroup(
-        &group,
-        rival,
-        &[],
-        &format!("./pressure {WALKED_MIB} {steps} say=done"),
-    )?;
+    let mut guest =
+        start_in_cgroup(&group, rival, &[], &format!("./pressure {WALKED_MIB} {steps} say=done"))?;
     guest.until("done")?;
     let rates = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [pages, "pages", "and", sums, ..] => Some([pages.parse().ok()?, sums.parse().ok()?]),

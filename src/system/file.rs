@@ -20,7 +20,7 @@ use super::check::{self, Mistake, Part};
 const VERSION: &str = "1";
 const LARGEST_FILE: u64 = 1 << 20;
 /// A user may look for these among a guest's keys, since `tandem --kernel` has them.
-const RUN_OPTIONS: [&str; 10] = [
+const RUN_OPTIONS: [&str; 12] = [
     "result",
     "junit",
     "log_dir",
@@ -30,7 +30,9 @@ const RUN_OPTIONS: [&str; 10] = [
     "emulate",
     "no_emulate",
     "repeat",
+    "no_shrink",
     "boot_cache",
+    "boot_cache_limit",
 ];
 
 /// The paths in the file count from `folder`, or else from its own.

@@ -83,7 +83,7 @@ impl System {
                 |(name, guest)| Guest::freeze(guest).map_err(|it| Part::Guest.blame(name, it));
             let mut frozen = self.guests().map(freeze).collect::<Result<Vec<_>, _>>()?;
             if frozen.iter_mut().try_fold(true, |all, it| it.quiesce().map(|it| it && all))? {
-                return refuse_strangers(&frozen).map(|()| frozen);
+                return refuse_outside_peers(&frozen).map(|()| frozen);
             }
             drop(frozen);
             std::thread::sleep(RESTART_POLL);
@@ -163,7 +163,7 @@ fn is_over() -> Error {
 }
 
 /// Refuses a mailbox whose peer is none of the system's processors.
-fn refuse_strangers(frozen: &[Frozen]) -> Result<(), Error> {
+fn refuse_outside_peers(frozen: &[Frozen]) -> Result<(), Error> {
     let ends = Vec::from_iter(frozen.iter().flat_map(Frozen::link_ends));
     let is_alone =
         |end: &LinkEnd| ends.iter().filter(|it| Arc::ptr_eq(&it.memory, &end.memory)).count() < 2;

@@ -12,6 +12,7 @@ mod output;
 mod prepare;
 mod process;
 mod referee;
+mod scores;
 mod series;
 mod start;
 mod starting_line;

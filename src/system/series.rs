@@ -128,7 +128,8 @@ impl Series {
         if in_boot.is_empty() {
             return Some(all);
         }
-        // Those of the boot are part of the checkpoint, so only a new boot can do without them.
+        // The checkpoint holds the effects of the faults that struck during the boot. To leave one of
+        // those out, each trial must boot anew.
         search(&mut Self { takes_checkpoint: false, ..Self::new(self.prepared.silenced()) }, &all)
             .or(Some(all))
     }

@@ -13,7 +13,8 @@ use super::findings::FindingsWatch;
 use super::judge::Judge;
 use super::output::{OutputStream, Outputs, remote_names};
 use super::prepare::PreparedSystem;
-use super::referee::{Entrant, Referee};
+use super::referee::Referee;
+use super::scores::Entrant;
 use super::starting_line::StartingLine;
 use super::watch::{self, GuestWatch};
 use super::wiring::Wired;
@@ -92,9 +93,9 @@ impl PreparedSystem {
         let line = Arc::new(StartingLine::default());
         let is_awaited =
             |it: &GuestWatch| it.spec.exec.is_some() || takes_checkpoint && it.guest.has_agent();
-        let runners = Vec::from_iter(watches.iter().map(|it| is_awaited(it).then(|| line.enter())));
-        let spawned = watches.into_iter().zip(runners).try_for_each(|(watch, runner)| {
-            system.referee.spawn("tandem-judge", move || watch.run(runner))
+        let tickets = Vec::from_iter(watches.iter().map(|it| is_awaited(it).then(|| line.enter())));
+        let spawned = watches.into_iter().zip(tickets).try_for_each(|(watch, ticket)| {
+            system.referee.spawn("tandem-judge", move || watch.run(ticket))
         });
         if spawned.is_ok() && takes_checkpoint {
             let are_all_ready = line.await_all();

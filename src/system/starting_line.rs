@@ -20,14 +20,14 @@ pub(super) struct StartingLine {
 }
 
 /// A guest's place at the line. Once it is dropped, nobody waits for that guest, which may have failed.
-pub(super) struct Runner(Arc<StartingLine>);
+pub(super) struct ReadyTicket(Arc<StartingLine>);
 
 impl StartingLine {
-    pub(super) fn enter(self: &Arc<Self>) -> Runner {
+    pub(super) fn enter(self: &Arc<Self>) -> ReadyTicket {
         self.change(|state| {
             (state.entered, state.booting) = (state.entered + 1, state.booting + 1)
         });
-        Runner(self.clone())
+        ReadyTicket(self.clone())
     }
 
     /// Waits until no guest boots any more, and says whether all are ready.
@@ -48,7 +48,7 @@ impl StartingLine {
     }
 }
 
-impl Runner {
+impl ReadyTicket {
     pub(super) fn arrive(self) {
         self.0.change(|state| state.ready += 1);
     }
@@ -60,7 +60,7 @@ impl Runner {
     }
 }
 
-impl Drop for Runner {
+impl Drop for ReadyTicket {
     fn drop(&mut self) {
         self.0.change(|state| state.booting -= 1);
     }

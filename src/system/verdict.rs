@@ -8,7 +8,7 @@ use tandem_spec::{Fault, Finding, Outcome, SystemSpec, TestResult, Tuning, statu
 
 use super::check::Part;
 use super::output::KEPT;
-use super::referee::{Decision, Scores};
+use super::scores::{Decision, Scores};
 use super::{Member, ONLY_GUEST};
 
 /// How a [`System`](crate::System) ended. Its text says so in one line, and names the member that

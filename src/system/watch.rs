@@ -12,7 +12,7 @@ use tandem_spec::{Error, ErrorKind, GuestSpec, Outcome};
 use super::judge::Judge;
 use super::output::Outputs;
 use super::referee::Referee;
-use super::starting_line::Runner;
+use super::starting_line::ReadyTicket;
 use crate::guest::{Console, Guest, State, pass_input};
 use crate::stop::deadline_after;
 
@@ -26,22 +26,22 @@ pub(super) struct GuestWatch {
 
 impl GuestWatch {
     /// Tells the judge of the end of the command, if there is one, and of the end of the guest.
-    pub(super) fn run(self, mut runner: Option<Runner>) {
+    pub(super) fn run(self, mut ticket: Option<ReadyTicket>) {
         let outcome = loop {
             let restores = self.guest.restores();
             match &self.spec.exec {
                 // After a restore, the command is due again unless it had passed by the checkpoint.
                 Some(command) if !self.judge.has_passed() => {
-                    let ended = self.run_command(command, &mut runner);
+                    let ended = self.run_command(command, &mut ticket);
                     let outcome = ended.unwrap_or_else(|error| self.explain(error));
                     self.see_end(self.guest.kernel_watch().overrule(outcome));
                 }
-                None if runner.is_some() && matches!(self.await_boot(), Ok(None)) => {
-                    runner.take().into_iter().for_each(Runner::arrive);
+                None if ticket.is_some() && matches!(self.await_boot(), Ok(None)) => {
+                    ticket.take().into_iter().for_each(ReadyTicket::arrive);
                 }
                 _ => {}
             }
-            runner = None;
+            ticket = None;
             // A guest whose command has passed stays up for its peers, and may still crash.
             if let Some(outcome) = self.await_end(restores) {
                 break outcome;
@@ -78,7 +78,11 @@ impl GuestWatch {
         self.judge.see_end(outcome);
     }
 
-    fn run_command(&self, command: &OsStr, runner: &mut Option<Runner>) -> Result<Outcome, Error> {
+    fn run_command(
+        &self,
+        command: &OsStr,
+        ticket: &mut Option<ReadyTicket>,
+    ) -> Result<Outcome, Error> {
         let [mut stdout, mut stderr] = self.outputs.open(|| self.judge.lines());
         let input = self.spec.stdin.then(pass_input).transpose()?;
         loop {
@@ -86,8 +90,8 @@ impl GuestWatch {
                 return Ok(no_status);
             }
             self.judge.see_agent();
-            if let Some(runner) = runner.take() {
-                runner.wait_for_the_others();
+            if let Some(ticket) = ticket.take() {
+                ticket.wait_for_the_others();
             }
             let ended =
                 self.guest.execute(command, Duration::MAX, input.clone(), &mut stdout, &mut stderr);

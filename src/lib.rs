@@ -30,11 +30,28 @@
 //! Where a wait takes a timeout, `Duration::MAX` is none. The library never exits the process,
 //! prints, or touches the terminal.
 //!
+//! # Features
+//!
+//! With no feature, the library has guests, pairs, links, peers, queues, traces and the sandbox.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `diagnostics` | post-mortems, core files, the checker and faults |
+//! | `system` | [`System`], with `diagnostics` |
+//! | `boot-cache` | [`SystemBuilder::boot_cache`], with `system` |
+//! | `gdb` | [`Builder::gdb`], with `diagnostics` |
+//! | `rpmsg` | [`RpmsgPeer`] |
+//! | `linux` | [`Linux`] and [`Guest::linux`] |
+//! | `cli`, the default | all of these, and the `tandem` command |
+//!
 //! # Signals
 //!
 //! Tandem sends `SIGRTMIN + 7` to its own vCPU threads to get them out of the guest. If the
 //! program has no handler for that signal, starting a guest installs one that does nothing.
 //! A sandbox also takes `SIGSYS`.
+
+// Some helpers and links in the docs serve only a feature. The full build finds those that serve none.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, rustdoc::broken_intra_doc_links))]
 
 // A module imports only from those that are listed after it. tests/layers.rs checks that.
 mod pair;
@@ -42,10 +59,12 @@ mod sandbox;
 
 mod vm;
 
+#[cfg(feature = "system")]
 mod system;
 
 mod guest;
 
+#[cfg(feature = "rpmsg")]
 mod rpmsg;
 
 mod host;
@@ -61,10 +80,14 @@ mod link;
 mod linux;
 mod remoteproc;
 mod share;
+#[cfg(feature = "diagnostics")]
+mod spelling;
 mod stop;
 
 pub use confinement::Confinement;
 pub use event::{CHANNELS, Event};
+#[doc(hidden)]
+pub use guest::ONLY_GUEST;
 pub use guest::{Builder, Console, Guest, State, Trace};
 pub use host::{Capability, Host, Setting, Virtualization};
 pub use ivshmem::{Broker, BrokerBuilder, Ivshmem, IvshmemActivity, IvshmemPeer};
@@ -74,15 +97,18 @@ pub use linux::Linux;
 pub use pair::{Pair, PairBuilder};
 pub use peer::{Activity, HostPeer};
 pub use remoteproc::Remoteproc;
+#[cfg(feature = "rpmsg")]
 pub use rpmsg::{RpmsgMessage, RpmsgPeer};
 pub use sandbox::ProcessSandbox;
 pub use share::Share;
 pub use stop::StopToken;
+#[cfg(feature = "system")]
 pub use system::{
     MemberVerdict, OutputStream, Process, System, SystemBuilder, SystemLink, Verdict,
 };
+#[cfg(feature = "system")]
 #[doc(hidden)]
-pub use system::{ONLY_GUEST, PAIR_LINK, PreparedSystem, Series, remote_names};
+pub use system::{PAIR_LINK, PreparedSystem, Series, remote_names};
 pub use tandem_devices::ivshmem::IvshmemStats;
 pub use tandem_devices::mailbox::{MailboxRegisters, MailboxState, MailboxStats};
 pub use tandem_devices::pci::VectorState;

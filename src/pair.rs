@@ -1,11 +1,11 @@
-//! Two guests on one link: a system whose guests the caller takes over.
+//! Two guests on one link, which nobody judges.
 
 use std::time::{Duration, Instant};
 
-use tandem_spec::{Error, Mode};
+use tandem_spec::{Error, Mode, Side};
 
-use crate::guest::Builder;
-use crate::system::{PAIR_LINK, System, SystemLink};
+use crate::guest::{Builder, start_unjudged};
+use crate::link::Link;
 use crate::vm::Vm;
 
 /// Two guests in this process, linked without a socket. Dropping it stops both.
@@ -59,15 +59,15 @@ impl PairBuilder {
     /// Starts both guests. Each [waits for its peers](Builder::wait_for_peers), so neither runs if
     /// the other cannot start.
     pub fn start(&self) -> Result<Pair, Error> {
-        let link =
-            self.shm_bytes.into_iter().fold(SystemLink::mailbox(["a", "b"]), SystemLink::shm_bytes);
-        let mut system = System::builder().link(PAIR_LINK, link);
-        for ((name, guest), mode) in ["a", "b"].into_iter().zip(&self.guests).zip(self.modes) {
-            let mut guest = guest.clone().wait_for_peers(true);
+        let link = self.shm_bytes.into_iter().fold(Link::local(), Link::shm_bytes);
+        let [a, b] = [Side::Zero, Side::One].map(|side| {
+            let mode = self.modes[side.index()];
+            let mut guest = self.guests[side.index()].clone().wait_for_peers(true);
             guest.spec.mode = Some(mode);
-            system = system.guest(name, guest);
-        }
-        let [a, b] = system.start_unjudged()?;
+            guest.attachments.links.mailboxes.insert(0, link.clone().side(side).mode(mode));
+            guest
+        });
+        let [a, b] = start_unjudged([("a", a), ("b", b)])?;
         Ok(Pair { a, b })
     }
 }

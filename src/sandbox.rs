@@ -8,7 +8,6 @@ use tandem_spec::Error;
 use crate::confinement::Confinement;
 use crate::guest::Builder;
 use crate::ivshmem::BrokerBuilder;
-use crate::system::PreparedSystem;
 
 /// Confines a whole process that does nothing but run guests, as the command line does. In any
 /// other program, use [`Builder::sandbox`], which leaves your own threads alone.
@@ -24,8 +23,9 @@ impl ProcessSandbox {
     }
 
     /// Allows the files that `system` needs.
+    #[cfg(feature = "system")]
     #[doc(hidden)]
-    pub fn system(mut self, system: &PreparedSystem) -> Self {
+    pub fn system(mut self, system: &crate::system::PreparedSystem) -> Self {
         self.0.extend(system.grants());
         self
     }

@@ -1,9 +1,8 @@
-//! One guest by itself: a system that has no other member, and that nobody judges.
+//! One guest by itself, which nobody judges.
 
 use tandem_spec::Error;
 
-use crate::guest::{Builder, Guest};
-use crate::system::{ONLY_GUEST, System};
+use crate::guest::{Builder, Guest, ONLY_GUEST, start_unjudged};
 
 /// A [`Guest`] that runs by itself, or as half of a [`Pair`](crate::Pair).
 pub type Vm = Guest;
@@ -11,7 +10,7 @@ pub type Vm = Guest;
 impl Builder {
     /// Loads the kernel, joins the links and starts the guest.
     pub fn start(&self) -> Result<Vm, Error> {
-        let [vm] = System::builder().guest(ONLY_GUEST, self.clone()).start_unjudged()?;
+        let [vm] = start_unjudged([(ONLY_GUEST, self.clone())])?;
         Ok(vm)
     }
 }

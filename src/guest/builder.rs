@@ -6,11 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_sandbox::{Access, Grant};
-use tandem_spec::Fault;
 use tandem_spec::{Allow, FindingKind, GdbAddress, GuestSpec, MemoryFileSpec, OnReset, Variable};
 
-use super::ends::Links;
-use super::post_mortem::vmlinux_beside;
+use super::links::Links;
 use super::trace::Trace;
 use crate::ivshmem::Ivshmem;
 use crate::link::Link;
@@ -33,9 +31,10 @@ pub(crate) struct Attachments {
     pub(crate) links: Links,
     pub(crate) trace: Option<Trace>,
     pub(crate) stop: Option<StopToken>,
-    /// The system fills in the rest.
+    /// What messages and the trace call the guest. It is set at the start.
     pub(crate) name: String,
     pub(crate) notice: Option<Notice>,
+    /// They are bound once, and serve each run of a series.
     #[cfg(feature = "gdb")]
     pub(crate) gdb_listeners: Vec<(tandem_spec::GdbSpec, Arc<tandem_gdb::Listener>)>,
 }
@@ -177,27 +176,6 @@ impl Builder {
         self
     }
 
-    /// Makes the guest wait for gdb at the UNIX socket `path`, before its first instruction and at
-    /// a crash. While gdb stops it, so do the other guests and the timeouts of its system.
-    #[cfg(feature = "gdb")]
-    pub fn gdb(mut self, path: impl Into<PathBuf>) -> Self {
-        self.spec.gdb = Some(GdbAddress::Socket(path.into()).into());
-        self
-    }
-
-    /// Leaves the other guests running while gdb stops this one.
-    #[cfg(feature = "gdb")]
-    pub fn gdb_alone(mut self, is_alone: bool) -> Self {
-        self.spec.gdb_alone = is_alone;
-        self
-    }
-
-    /// Writes an ELF core file beside each [post-mortem](crate::Guest::post_mortem). The start empties it.
-    pub fn core(mut self, path: impl Into<PathBuf>) -> Self {
-        self.spec.core = Some(path.into());
-        self
-    }
-
     /// The attached links, and then those at the spec's sockets.
     pub(crate) fn all_links(&self) -> Links {
         let (mut links, sockets) = (self.attachments.links.clone(), &self.spec.sockets);
@@ -234,6 +212,7 @@ impl Builder {
 
     /// Makes findings of the guest's mistakes on its links, such as a word that it overwrites before
     /// the peer has taken it. Its events then pass through the VMM, and it is strict by default.
+    #[cfg(feature = "diagnostics")]
     pub fn check(mut self, is_checked: bool) -> Self {
         self.spec.finding_rules.check = is_checked;
         self
@@ -259,68 +238,9 @@ impl Builder {
     }
 }
 
-/// Disturbing the guest's links. Its events then pass through the VMM, whatever the mode.
-impl Builder {
-    /// Adds a fault, such as `"drop,channel=0,at=3".parse()?`.
-    pub fn fault(mut self, fault: Fault) -> Self {
-        self.spec.fault_rules.fault.push(fault);
-        self
-    }
-
-    /// Delays, merges and reorders events and stalls the vCPUs at random, as a correct driver must bear.
-    pub fn chaos(mut self, is_on: bool) -> Self {
-        self.spec.fault_rules.chaos = is_on;
-        self
-    }
-
-    /// The number from which all random choices of faults follow; a random one by default. The guests
-    /// of a system have the same.
-    pub fn seed(mut self, seed: u64) -> Self {
-        self.spec.fault_rules.seed = Some(seed);
-        self
-    }
-}
-
-/// How a [`System`](crate::System) judges the guest. [`start`](Self::start) refuses a guest that
-/// has one of these, since nobody would judge it.
-impl Builder {
-    /// Runs this shell command once the system's guests are ready. The guest passes if it exits
-    /// with 0. If the guest restarts meanwhile, the command runs again.
-    pub fn exec(mut self, command: impl AsRef<OsStr>) -> Self {
-        self.spec.exec = Some(command.as_ref().into());
-        self
-    }
-
-    /// Whether that command reads this process's standard input. By default it has none.
-    pub fn stdin(mut self, is_passed: bool) -> Self {
-        self.spec.stdin = is_passed;
-        self
-    }
-
-    /// How long the guest may run before it can take that command; 60 seconds by default. A strict
-    /// system also waits this long to check a quiet kernel that is still booting.
-    pub fn boot_timeout(mut self, timeout: Duration) -> Self {
-        self.spec.boot_timeout = Some(timeout);
-        self
-    }
-
-    /// The guest passes only when a line of its console or of its command matches `regex`. Each
-    /// call adds one that must match.
-    pub fn expect(mut self, regex: impl Into<String>) -> Self {
-        self.spec.expectations.expect.push(regex.into());
-        self
-    }
-
-    /// The guest fails when such a line matches `regex`. Each call adds one.
-    pub fn fail_on(mut self, regex: impl Into<String>) -> Self {
-        self.spec.expectations.fail_on.push(regex.into());
-        self
-    }
-
-    /// The guest passes only if it, or its command, ends with this
-    /// [status](crate::Outcome::exit_status).
-    pub fn expect_status(mut self, status: u8) -> Self {
-        self.spec.expectations.expect_status = Some(status);
-        self
-    }
+/// The vmlinux that has a bzImage's symbols, if one lies beside it, as in Tandem's cache.
+pub(super) fn vmlinux_beside(spec: &GuestSpec) -> Option<PathBuf> {
+    let kernel =
+        spec.kernel.as_ref().filter(|it| it.file_name().is_some_and(|name| name == "bzImage"))?;
+    Some(kernel.with_file_name("vmlinux")).filter(|it| it.is_file())
 }

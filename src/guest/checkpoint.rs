@@ -11,17 +11,16 @@ use tandem_devices::mailbox::{RemoteEntry, RemoteProcessor, RemoteState};
 use tandem_devices::stream::StreamSnapshot;
 use tandem_link::{EndSnapshot, SharedMemory};
 use tandem_machine::{Boot, BootCheckpoint};
-use tandem_spec::{Error, ErrorKind, FaultRules, Outcome};
+use tandem_spec::{Error, ErrorKind, Outcome};
 
 use super::Guest;
 use super::agent::{Agent, Conversation};
-use super::faults::History;
+use super::diagnostics::{FaultHistory, LinkHistory};
 use super::findings::SavedFindings;
 use super::group::Processor;
 use super::instruments::Instruments;
-use super::life::{Machine, Phase, Shared};
-use super::link_watch::WatchState;
 use super::remote::Remote;
+use super::shared::{CurrentBoot, Phase, Shared};
 
 /// How long the guest's own thread gets to let go of the agent, before we look again at who has it.
 const AGENT_POLL: Duration = Duration::from_millis(5);
@@ -35,7 +34,7 @@ pub(crate) struct GuestCheckpoint {
     findings: SavedFindings,
     /// The guest's, and then its remotes'. A boot that has faults is not kept on disk.
     #[serde(skip)]
-    faults: Vec<Option<History>>,
+    faults: Vec<Option<FaultHistory>>,
 }
 
 /// A processor that has a boot.
@@ -43,9 +42,9 @@ pub(crate) struct GuestCheckpoint {
 struct Running {
     boot: BootCheckpoint,
     ends: Vec<EndSnapshot>,
-    /// Nor is one whose links are watched.
+    /// The boot cache leaves these out, since it keeps no boot whose links are watched.
     #[serde(skip)]
-    watches: Vec<WatchState>,
+    watches: Vec<LinkHistory>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,7 +65,7 @@ pub(crate) struct LinkEnd {
 /// lets it go on.
 pub(crate) struct Frozen<'a> {
     shared: &'a Shared,
-    machine: MutexGuard<'a, Machine>,
+    current: MutexGuard<'a, CurrentBoot>,
     agent: Option<ArcMutexGuard<RawMutex, Agent>>,
     is_quiesced: bool,
     is_restored: bool,
@@ -74,7 +73,7 @@ pub(crate) struct Frozen<'a> {
 
 impl Guest {
     pub(crate) fn freeze(&self) -> Result<Frozen<'_>, Error> {
-        let (shared, machine) = (&*self.shared, self.shared.machine.lock());
+        let (shared, current) = (&*self.shared, self.shared.current.lock());
         let agent = loop {
             let progress = shared.progress.lock();
             match &progress.phase {
@@ -93,22 +92,17 @@ impl Guest {
                 break Some(agent);
             }
         };
-        machine.boot.iter().for_each(Boot::pause);
+        current.boot.iter().for_each(Boot::pause);
         for remote in &shared.remotes {
             remote.set_paused(true);
             remote.settle();
         }
-        Ok(Frozen { shared, machine, agent, is_quiesced: false, is_restored: false })
+        Ok(Frozen { shared, current, agent, is_quiesced: false, is_restored: false })
     }
 
     /// Whether the guest has a boot that has not ended.
     pub(crate) fn can_go_on(&self) -> bool {
-        self.shared.machine.lock().boot.as_ref().is_some_and(Boot::is_running)
-    }
-
-    /// Changes the faults of the guest and of its remote processors, if it was started with any.
-    pub(crate) fn change_faults(&self, change: &dyn Fn(&mut FaultRules)) {
-        self.shared.all_faults().for_each(|faults| faults.change_rules(change));
+        self.shared.current.lock().boot.as_ref().is_some_and(Boot::is_running)
     }
 }
 
@@ -125,7 +119,7 @@ impl Frozen<'_> {
     pub(crate) fn quiesce(&mut self) -> Result<bool, Error> {
         self.is_quiesced = true;
         self.each_boot(|boot, _| Ok(boot.devices().quiesce()?))?;
-        Ok(self.machine.boot.as_ref().is_some_and(Boot::is_running)
+        Ok(self.current.boot.as_ref().is_some_and(Boot::is_running)
             && !self.shared.restart.is_raised())
     }
 
@@ -134,7 +128,7 @@ impl Frozen<'_> {
         let mut ends = Vec::new();
         let _ = self.each_boot(|boot, instruments| {
             let mut mailboxes = boot.mailboxes().iter();
-            ends.extend(instruments.links.lock().clone().iter().map(|link| LinkEnd {
+            ends.extend(instruments.diagnostics.links.lock().clone().iter().map(|link| LinkEnd {
                 name: link.name.clone(),
                 memory: link.memory.clone(),
                 has_mailbox_peer: mailboxes.next().is_some_and(|it| it.end().peer().attached),
@@ -159,7 +153,7 @@ impl Frozen<'_> {
         }
         instruments.note("boot", || "a checkpoint is taken".into());
         Ok(GuestCheckpoint {
-            own: Running::save(self.boot()?, instruments)?,
+            own: Running::save(self.current.get()?, instruments)?,
             remotes: remotes.iter().map(save_remote).collect::<Result<_, Error>>()?,
             agent: self.agent.as_ref().map(|agent| agent.save()),
             findings: watch.save(),
@@ -186,7 +180,7 @@ impl Frozen<'_> {
     /// The last step, after the links' memory is back.
     pub(crate) fn restore(&mut self, saved: &GuestCheckpoint) -> Result<(), Error> {
         let Shared { instruments, remotes, watch, .. } = self.shared;
-        saved.own.restore(self.boot()?, instruments)?;
+        saved.own.restore(self.current.get()?, instruments)?;
         for (remote, saved) in remotes.iter().zip(&saved.remotes) {
             let mut restored = Ok(());
             match saved {
@@ -213,14 +207,7 @@ impl Frozen<'_> {
 
     /// Ends the guest, which a restore has left half done.
     pub(crate) fn fail(&self, error: Error) {
-        self.machine.boot.iter().for_each(|boot| boot.end(Outcome::Failed(error.clone())));
-    }
-
-    fn boot(&self) -> Result<&Boot, Error> {
-        self.machine
-            .boot
-            .as_ref()
-            .ok_or_else(|| Error::new(ErrorKind::Ended, "the guest has ended"))
+        self.current.boot.iter().for_each(|boot| boot.end(Outcome::Failed(error.clone())));
     }
 
     fn each_boot(
@@ -228,7 +215,7 @@ impl Frozen<'_> {
         mut work: impl FnMut(&Boot, &Instruments) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut result =
-            self.machine.boot.iter().try_for_each(|it| work(it, &self.shared.instruments));
+            self.current.boot.iter().try_for_each(|it| work(it, &self.shared.instruments));
         for remote in &self.shared.remotes {
             remote.visit_boot(&mut |boot| {
                 result = result.clone().and(work(boot, &remote.instruments));
@@ -247,7 +234,7 @@ impl Drop for Frozen<'_> {
         }
         let Shared { progress, remotes, watch, .. } = self.shared;
         if !progress.lock().is_paused {
-            self.machine.boot.iter().for_each(Boot::resume);
+            self.current.boot.iter().for_each(Boot::resume);
             remotes.iter().for_each(|remote| remote.set_paused(false));
         }
         self.agent = None;
@@ -265,14 +252,20 @@ impl Running {
         Ok(Self {
             boot: boot.save()?,
             ends: boot.mailboxes().iter().map(|mailbox| mailbox.end().save()).collect(),
-            watches: instruments.links.lock().iter().map(|it| it.state.lock().clone()).collect(),
+            watches: instruments
+                .diagnostics
+                .links
+                .lock()
+                .iter()
+                .map(|it| it.state.lock().clone())
+                .collect(),
         })
     }
 
     fn restore(&self, boot: &Boot, instruments: &Instruments) -> Result<(), Error> {
         boot.mailboxes().iter().zip(&self.ends).for_each(|(it, saved)| it.end().restore(saved));
         boot.restore(&self.boot)?;
-        let links = instruments.links.lock();
+        let links = instruments.diagnostics.links.lock();
         links.iter().zip(&self.watches).for_each(|(it, saved)| it.state.lock().clone_from(saved));
         Ok(())
     }
@@ -287,11 +280,11 @@ impl super::PreparedGuest {
 
     /// Whether this host's clock ticks as that of the one on which `saved` was taken.
     pub(crate) fn fits(&self, saved: &GuestCheckpoint) -> bool {
-        self.shared.machine.lock().boot.as_ref().is_some_and(|boot| boot.fits(&saved.own.boot))
+        self.shared.current.lock().boot.as_ref().is_some_and(|boot| boot.fits(&saved.own.boot))
     }
 
     /// Whether something must see each event on its links, from the first on.
     pub(crate) fn is_observed(&self) -> bool {
-        self.shared.instruments.is_observing()
+        self.shared.instruments.diagnostics.is_observing()
     }
 }

@@ -15,7 +15,7 @@ use tandem_spec::{Error, ErrorKind};
 
 use super::Guest;
 use super::agent::{Agent, AgentError, InputRequest, LONGEST_COMMAND};
-use super::life::Phase;
+use super::shared::Phase;
 use crate::stop::deadline_after;
 
 /// What [`Guest::run`] keeps of each output.

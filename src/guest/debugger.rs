@@ -5,42 +5,50 @@ use std::sync::Arc;
 
 use tandem_devices::mailbox::MailboxRegisters;
 use tandem_devices::pci::{Control, VectorState};
-use tandem_gdb::{Debuggee, Listener, Setup};
-use tandem_machine::{Boot, DebugSupport};
+use tandem_gdb::{Debuggee, Setup};
+use tandem_machine::{Boot, BootPlan};
 use tandem_os::{Role, Worker};
 use tandem_postmortem::LinkView;
-use tandem_spec::{Error, GdbSpec, Outcome};
+use tandem_spec::{Error, GdbAddress, GuestSpec, Outcome, RemoteprocSpec};
 
-use super::builder::Notice;
+use super::builder::{Builder, Notice, vmlinux_beside};
+use super::diagnostics::Diagnostics;
 use super::group::{Group, Processor};
 use super::instruments::Instruments;
-use super::life::{Phase, Shared};
+use super::shared::{Phase, Shared};
 
-/// One processor, as its stub sees it.
-pub(super) struct Debugged {
-    pub(super) processor: Arc<dyn Processor>,
-    pub(super) instruments: Arc<Instruments>,
-    /// The processor's own guest, or the one that it is a remote processor of.
-    pub(super) guest: Arc<Shared>,
-    pub(super) group: Arc<Group>,
-    /// Its number in the group.
-    pub(super) member: usize,
-    pub(super) stops_alone: bool,
-    pub(super) notice: Option<Notice>,
+impl Builder {
+    /// Makes the guest wait for gdb at the UNIX socket `path`, before its first instruction and at
+    /// a crash. While gdb stops it, so do the other guests and the timeouts of its system.
+    pub fn gdb(mut self, path: impl Into<PathBuf>) -> Self {
+        self.spec.gdb = Some(GdbAddress::Socket(path.into()).into());
+        self
+    }
+
+    /// Leaves the other guests running while gdb stops this one.
+    pub fn gdb_alone(mut self, is_alone: bool) -> Self {
+        self.spec.gdb_alone = is_alone;
+        self
+    }
 }
 
-/// What gdb gets its symbols from.
-pub(super) struct Symbols {
-    pub(super) path: Option<PathBuf>,
-    pub(super) scripts: Option<PathBuf>,
-    pub(super) is_loaded_at_start: bool,
-    pub(super) is_linux: bool,
+/// One processor, as its stub sees it.
+struct Debugged {
+    processor: Arc<dyn Processor>,
+    instruments: Arc<Instruments>,
+    /// The processor's own guest, or the one that it is a remote processor of.
+    guest: Arc<Shared>,
+    group: Arc<Group>,
+    /// Its number in the group.
+    member: usize,
+    stops_alone: bool,
+    notice: Option<Notice>,
 }
 
 /// Linux's scripts for the `vmlinux` of a guest in Tandem's cache, whose link `build` leads to them.
 /// gdb runs what this names, so a script that merely lies beside some kernel is left to gdb's own rules.
 #[cfg(feature = "linux")]
-pub(super) fn linux_scripts(vmlinux: &Path) -> Option<PathBuf> {
+fn linux_scripts(vmlinux: &Path) -> Option<PathBuf> {
     let guest = vmlinux.parent()?.canonicalize().ok()?;
     let cache = tandem_linux::Cache::of_user().ok()?.path().canonicalize().ok()?;
     Some(guest.join("build/vmlinux-gdb.py"))
@@ -48,34 +56,68 @@ pub(super) fn linux_scripts(vmlinux: &Path) -> Option<PathBuf> {
 }
 
 #[cfg(not(feature = "linux"))]
-pub(super) fn linux_scripts(_: &Path) -> Option<PathBuf> {
+fn linux_scripts(_: &Path) -> Option<PathBuf> {
     None
 }
 
-impl Debugged {
-    pub(super) fn serve(
-        self,
-        gdb: &GdbSpec,
-        listener: Arc<Listener>,
-        symbols: Symbols,
-        support: DebugSupport,
-    ) -> Result<Option<Worker>, Error> {
-        let Some(stops) = self.instruments.stops.clone() else { return Ok(None) };
-        let Symbols { path: symbols, scripts, is_loaded_at_start, is_linux } = symbols;
-        let setup = Setup {
-            stops,
-            support,
-            image: self.instruments.image.clone(),
-            symbols,
-            scripts,
-            is_loaded_at_start,
-            is_linux,
-        };
+/// Adds the guest and its remote processors to `group`, and starts the stubs of those that have one.
+pub(super) fn join_group(
+    builder: &Builder,
+    plan: &BootPlan,
+    shared: &Arc<Shared>,
+    group: &Arc<Group>,
+) -> Result<Vec<Worker>, Error> {
+    let (spec, mut workers) = (&builder.spec, Vec::new());
+    let own = (shared.clone() as Arc<dyn Processor>, &shared.instruments, None);
+    let remotes = shared.remotes.iter().zip(&spec.remoteproc);
+    let remotes =
+        remotes.map(|(remote, spec)| (remote.clone() as _, &remote.instruments, Some(spec)));
+    for (processor, instruments, remote) in [own].into_iter().chain(remotes) {
+        let member = group.join(Arc::downgrade(&processor), instruments.is_held.clone());
+        let Some(gdb) = remote.map_or(&spec.gdb, |it| &it.gdb) else { continue };
+        let setup = setup(spec, plan, remote, &instruments.diagnostics)?;
+        // The other guests must not begin before gdb is there. A remote processor waits only once it starts.
+        if remote.is_none() {
+            group.hold(member, spec.gdb_alone);
+        }
+        let debugged = Box::new(Debugged {
+            processor,
+            instruments: instruments.clone(),
+            guest: shared.clone(),
+            group: group.clone(),
+            member,
+            stops_alone: spec.gdb_alone,
+            notice: builder.attachments.notice.clone(),
+        });
+        let listener = builder.attachments.gdb_listeners.iter().find(|it| it.0 == *gdb);
+        let listener = listener.expect("the start has bound each address").1.clone();
         let address = gdb.address.clone();
-        let serve =
-            move |ended: &_| tandem_gdb::serve(&listener, &address, Box::new(self), setup, ended);
-        Ok(Some(Worker::spawn("tandem-gdb", Role::Process, serve)?))
+        let serve = move |ended: &_| tandem_gdb::serve(&listener, &address, debugged, setup, ended);
+        workers.push(Worker::spawn("tandem-gdb", Role::Process, serve)?);
     }
+    Ok(workers)
+}
+
+/// For the stub of the guest, or of `remote`.
+fn setup(
+    spec: &GuestSpec,
+    plan: &BootPlan,
+    remote: Option<&RemoteprocSpec>,
+    diagnostics: &Diagnostics,
+) -> Result<Setup, Error> {
+    let vmlinux = vmlinux_beside(spec).filter(|_| remote.is_none());
+    let own_file = remote
+        .map(|it| it.firmware.clone())
+        .or(spec.kernel.clone().filter(|_| diagnostics.image.is_elf()));
+    Ok(Setup {
+        stops: diagnostics.stops.clone().expect("a processor with a stub has its queue of stops"),
+        support: plan.debug_support()?,
+        image: diagnostics.image.clone(),
+        scripts: vmlinux.as_deref().or(own_file.as_deref()).and_then(linux_scripts),
+        is_loaded_at_start: vmlinux.is_none(),
+        is_linux: remote.is_none() && plan.is_linux(),
+        symbols: vmlinux.or(own_file),
+    })
 }
 
 impl Debuggee for Debugged {
@@ -105,7 +147,7 @@ impl Debuggee for Debugged {
     fn monitor(&self, command: &str) -> Option<Vec<String>> {
         let (mut links, mut vcpus, mut lines) = (Vec::new(), Vec::new(), Vec::new());
         self.visit_boot(&mut |boot| {
-            (links, vcpus) = (self.instruments.link_views(boot), boot.vcpus())
+            (links, vcpus) = (self.instruments.diagnostics.link_views(boot), boot.vcpus())
         });
         if !["registers", "vectors", "events"].contains(&command) {
             return None;
@@ -129,7 +171,8 @@ impl Debuggee for Debugged {
     }
 
     fn say(&self, text: &str) {
-        let (name, is_remote) = (&self.instruments.name, !self.instruments.prefix.is_empty());
+        let (name, is_remote) =
+            (&self.instruments.name, !self.instruments.diagnostics.prefix.is_empty());
         let who = match () {
             () if is_remote => format!("remote processor {name}"),
             () if name.is_empty() => "the guest".into(),

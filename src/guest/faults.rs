@@ -1,179 +1,102 @@
-//! Carries out the faults that strike one processor, over all its boots.
+//! Faults, for the library's users.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use parking_lot::Mutex;
-use tandem_devices::observer::{Effect, Source, Step, Until};
-use tandem_faults::{Injector, Occasion, Target};
-use tandem_link::{CHANNELS, Event};
-use tandem_machine::Gate;
-use tandem_os::EventFlag;
-use tandem_spec::{Error, Fault, FaultAction, FaultEvent, FaultRules, FaultSpec};
+use tandem_spec::{Error, Fault, FaultRules, FaultSpec, GuestSpec, RemoteprocSpec};
 
-/// How many of the faults that have struck a processor are listed.
-pub(crate) const MOST_LISTED: usize = 4096;
-const USUAL_TIME: Duration = Duration::from_millis(10);
-/// Long enough for a guest to have served the event before it, so that the two do not merge.
-const UNTIL_INVENTED: Duration = Duration::from_millis(5);
-const UNTIL_DRIVER_OK: Duration = Duration::from_millis(500);
-/// A guest that is to restart stands still until its thread has ended the boot.
-const UNTIL_RESTART: Duration = Duration::from_secs(3600);
+use super::Guest;
+use super::builder::Builder;
+use super::diagnostics::Faults;
+use super::life::PreparedGuest;
+use super::shared::Shared;
+use crate::spelling::unknown;
 
-/// What a checkpoint keeps.
-#[derive(Clone, Default)]
-pub(super) struct History {
-    counts: Injector,
-    /// The time only puts the faults of several processors in order.
-    pub(super) struck: Vec<(Instant, Fault)>,
+/// Disturbing the guest's links. Its events then pass through the VMM, whatever the mode.
+impl Builder {
+    /// Adds a fault, such as `"drop,channel=0,at=3".parse()?`.
+    pub fn fault(mut self, fault: Fault) -> Self {
+        self.spec.fault_rules.fault.push(fault);
+        self
+    }
+
+    /// Delays, merges and reorders events and stalls the vCPUs at random, as a correct driver must bear.
+    pub fn chaos(mut self, is_on: bool) -> Self {
+        self.spec.fault_rules.chaos = is_on;
+        self
+    }
+
+    /// The number from which all random choices of faults follow; a random one by default. The guests
+    /// of a system have the same.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.spec.fault_rules.seed = Some(seed);
+        self
+    }
 }
 
-struct State {
-    rules: FaultRules,
-    /// `None` during a restore, whose changes to the links are no events.
-    history: Option<History>,
+impl Guest {
+    /// The first few thousand [faults](Builder::fault) that have struck the guest and its remote
+    /// processors, in order. Each would strike at that one event again.
+    pub fn faults(&self) -> Vec<Fault> {
+        self.faults_with_times().into_iter().map(|(_, fault)| fault).collect()
+    }
+
+    pub(crate) fn faults_with_times(&self) -> Vec<(Instant, Fault)> {
+        let mut struck = Vec::from_iter(self.shared.all_faults().flat_map(|it| it.struck()));
+        struck.sort_by_key(|(time, _)| *time);
+        struck
+    }
+
+    /// The [seed](Builder::seed) of its faults, if any is left to chance.
+    pub fn seed(&self) -> Option<u64> {
+        self.shared.all_faults().find_map(|faults| faults.seed())
+    }
+
+    /// Changes the faults of the guest and of its remote processors, if it was started with any.
+    pub(crate) fn change_faults(&self, change: &dyn Fn(&mut FaultRules)) {
+        self.shared.all_faults().for_each(|faults| faults.change_rules(change));
+    }
 }
 
-pub(super) struct Faults {
-    target: Target,
-    gate: Arc<Gate>,
-    restart: Arc<EventFlag>,
-    state: Mutex<State>,
+impl PreparedGuest {
+    /// As [`Guest::change_faults`].
+    pub(crate) fn change_faults(&self, change: &dyn Fn(&mut FaultRules)) {
+        self.shared.all_faults().for_each(|faults| faults.change_rules(change));
+    }
 }
 
-/// What faults need of the link on which they strike.
-pub(super) trait StruckLink {
-    /// Returns false if the link has nothing that `action` could corrupt.
-    fn corrupt(&self, action: FaultAction) -> bool;
-    fn note(&self, fault: &Fault);
+impl Shared {
+    /// Those of the guest, and then those of its remote processors.
+    pub(super) fn all_faults(&self) -> impl Iterator<Item = &Faults> {
+        let remotes = self.remotes.iter().map(|remote| &remote.instruments);
+        [&self.instruments]
+            .into_iter()
+            .chain(remotes)
+            .filter_map(|it| it.diagnostics.faults.as_deref())
+    }
 }
 
-impl Faults {
-    /// `restart` is the guest's flag. `has_ivshmem` says that a channel may be a vector.
-    pub(super) fn new(
-        target: Target,
-        rules: &FaultRules,
-        has_ivshmem: bool,
-        (gate, restart): (Arc<Gate>, Arc<EventFlag>),
-    ) -> Result<Self, Error> {
-        for fault in rules.fault.iter().filter(|it| target.is_meant_by(&it.0)) {
-            let why = match &fault.0 {
-                FaultSpec { link: Some(link), .. } if target.link_named(link).is_none() => {
-                    format!("there is no link {link:?}; name one, or give its place from 0")
-                }
-                FaultSpec { channel: Some(channel), .. }
-                    if !has_ivshmem && usize::from(*channel) >= CHANNELS =>
-                {
-                    format!("a mailbox has the channels 0 to {}", CHANNELS - 1)
-                }
-                _ => continue,
-            };
-            return Err(Error::config(why).about(format!("fault {fault}")));
-        }
-        let state = Mutex::new(State { rules: rules.clone(), history: Some(History::default()) });
-        Ok(Self { target, gate, restart, state })
-    }
-
-    pub(super) fn change_rules(&self, change: &dyn Fn(&mut FaultRules)) {
-        change(&mut self.state.lock().rules);
-    }
-
-    pub(super) fn seed(&self) -> Option<u64> {
-        let rules = &self.state.lock().rules;
-        rules.seed.filter(|_| rules.is_random())
-    }
-
-    pub(super) fn struck(&self) -> Vec<(Instant, Fault)> {
-        self.state.lock().history.as_ref().map(|it| it.struck.clone()).unwrap_or_default()
-    }
-
-    pub(super) fn history(&self) -> Option<History> {
-        self.state.lock().history.clone()
-    }
-
-    /// With `None`, no fault strikes until the next call.
-    pub(super) fn set_history(&self, history: Option<History>) {
-        self.state.lock().history = history;
-    }
-
-    /// For what the guest sends, and for a peer's arrival.
-    pub(super) fn see_step(&self, link: usize, step: Step, on: &dyn StruckLink) {
-        let (event, channel) = match step {
-            Step::Signal { event: Event::Data(channel), .. } => {
-                (FaultEvent::SentData, Some(channel))
+/// Refuses a fault that is meant for nobody. Its link is looked for when the guest's are known.
+pub(super) fn check_faults(
+    name: &str,
+    guest: &GuestSpec,
+    all: &[(String, GuestSpec)],
+) -> Result<(), Error> {
+    let (guests, remotes) = (all.iter().map(|it| &*it.0), RemoteprocSpec::names(&guest.remoteproc));
+    for fault in &guest.fault_rules.fault {
+        let why = match &fault.0 {
+            FaultSpec { guest: Some(other), .. } if !guests.clone().any(|it| it == other) => {
+                unknown("guest", other, guests.clone())
             }
-            Step::Signal { event: Event::TxDone(channel), .. } => {
-                (FaultEvent::SentTxDone, Some(channel))
+            FaultSpec { guest: Some(other), .. } if other != name => continue,
+            FaultSpec { remote: Some(remote), .. } if !remotes.contains(remote) => {
+                unknown("remote processor", remote, remotes.iter().map(String::as_str))
             }
-            Step::Ring { vector, is_heard: true, .. } => {
-                (FaultEvent::SentData, Some(vector.into()))
+            it if it.corrupts() && all.iter().any(|(_, it)| it.finding_rules.check) => {
+                "the checker would blame the damage on a guest; leave out `check`".into()
             }
-            Step::Peer { is_attached: true, .. } => (FaultEvent::Arrival, None),
-            _ => return,
+            _ => continue,
         };
-        self.strike(link, event, channel, on).for_each(drop);
+        return Err(Error::config(format!("fault {fault}: {why}")));
     }
-
-    /// For a signal that has come.
-    pub(super) fn disturb(&self, link: usize, source: Source, on: &dyn StruckLink) -> Vec<Effect> {
-        let (event, channel) = match source {
-            Source::Event(Event::Data(channel)) | Source::Vector(channel) => {
-                (FaultEvent::Data, channel)
-            }
-            Source::Event(Event::TxDone(channel)) => (FaultEvent::TxDone, channel),
-        };
-        let effect = |fault: FaultSpec| effect_of(&fault, source);
-        self.strike(link, event, Some(channel), on).filter_map(effect).collect()
-    }
-
-    /// Counts an event, and does what its faults do apart from the signal itself.
-    fn strike(
-        &self,
-        link: usize,
-        event: FaultEvent,
-        channel: Option<usize>,
-        on: &dyn StruckLink,
-    ) -> impl Iterator<Item = FaultSpec> {
-        let occasion = Occasion { link, event, channel: channel.and_then(|it| it.try_into().ok()) };
-        let State { rules, history } = &mut *self.state.lock();
-        let Some(History { counts, struck }) = history else { return Vec::new().into_iter() };
-        let mut faults = counts.see(&self.target, rules, occasion);
-        faults.retain(|fault| !fault.0.corrupts() || on.corrupt(fault.0.action));
-        for fault in &faults {
-            match fault.0.action {
-                FaultAction::Stall => self.gate.stall(fault.0.time.unwrap_or(USUAL_TIME)),
-                FaultAction::LateDriverOk => {
-                    self.gate.stall(fault.0.time.unwrap_or(UNTIL_DRIVER_OK))
-                }
-                FaultAction::Restart => {
-                    self.gate.stall(UNTIL_RESTART);
-                    self.restart.raise();
-                }
-                _ => {}
-            }
-            on.note(fault);
-            struck.extend((struck.len() < MOST_LISTED).then(|| (Instant::now(), fault.clone())));
-        }
-        Vec::from_iter(faults.into_iter().map(|fault| fault.0)).into_iter()
-    }
-}
-
-fn effect_of(fault: &FaultSpec, source: Source) -> Option<Effect> {
-    use FaultAction::*;
-    let hold = |until, usual| Effect::Hold(until, fault.time.unwrap_or(usual));
-    let invent = |source| Effect::Invent(source, fault.time.unwrap_or(UNTIL_INVENTED));
-    let channel = usize::from(fault.channel?);
-    Some(match (fault.action, source, fault.event) {
-        (Drop | Restart, ..) => Effect::Drop,
-        (Delay, ..) => hold(Until::Time, USUAL_TIME),
-        (Merge, ..) => hold(Until::NextOfSource, USUAL_TIME),
-        (Reorder, ..) => hold(Until::Overtaken, USUAL_TIME),
-        (Withhold | WithholdBuffers, ..) => hold(Until::GateOpens, Duration::MAX),
-        (Duplicate, ..) => invent(source),
-        (Invent, Source::Vector(_), FaultEvent::Data) => invent(Source::Vector(channel)),
-        (Invent, Source::Event(_), _) if channel >= CHANNELS => return None,
-        (Invent, Source::Event(_), FaultEvent::Data) => invent(Source::Event(Event::Data(channel))),
-        (Invent, Source::Event(_), _) => invent(Source::Event(Event::TxDone(channel))),
-        (Invent | Stall | LateDriverOk | CorruptIndex | CorruptDescriptor, ..) => return None,
-    })
+    Ok(())
 }

@@ -2,26 +2,20 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tandem_findings::{Findings, LineSplitter, QUIET, Source, TapParser};
 use tandem_os::{EventFlag, OsError};
-use tandem_spec::{Error, ErrorKind, Finding, FindingKind, FindingRules, Outcome, TestResult};
+use tandem_spec::{Error, ErrorKind, Finding, FindingKind, FindingRules, Outcome};
 
-use super::instruments::Instruments;
-use super::{Guest, State};
 use crate::stop::deadline_after;
-
-/// How long a kernel may take over its last check. The debug kernel scans all its memory twice.
-const CHECK_LIMIT: Duration = Duration::from_secs(30);
-const DEBUG_CHECK_LIMIT: Duration = Duration::from_secs(300);
 
 /// A guest's findings, as its threads share them.
 pub(crate) struct KernelWatch {
-    state: Mutex<WatchState>,
+    state: Mutex<FindingsState>,
     reads_tap: bool,
     /// Raised at a new finding, at a problem in the guest's set-up, and when the guest has ended.
     pub(crate) changed: EventFlag,
@@ -30,7 +24,9 @@ pub(crate) struct KernelWatch {
     pub(super) needs_service: EventFlag,
 }
 
-struct WatchState {
+type OnFinding = Box<dyn Fn(&Finding) + Send>;
+
+struct FindingsState {
     findings: Findings,
     next_tick: Option<Instant>,
     /// How many findings there were when one was last returned as an error.
@@ -38,7 +34,7 @@ struct WatchState {
     /// Those that a system has yet to pass on. A restore does not take them back.
     unshown: Vec<Finding>,
     set_up_problem: Option<Error>,
-    instruments: Weak<Instruments>,
+    on_finding: Option<OnFinding>,
 }
 
 /// The findings at a checkpoint, and how many of them had been returned.
@@ -49,13 +45,13 @@ impl KernelWatch {
     pub(super) fn new(rules: &FindingRules) -> Result<Arc<Self>, OsError> {
         let findings = Findings::new(rules);
         Ok(Arc::new(Self {
-            state: Mutex::new(WatchState {
+            state: Mutex::new(FindingsState {
                 findings,
                 next_tick: None,
                 returned_findings: 0,
                 unshown: Vec::new(),
                 set_up_problem: None,
-                instruments: Weak::new(),
+                on_finding: None,
             }),
             reads_tap: rules.tap,
             changed: EventFlag::new()?,
@@ -116,9 +112,9 @@ impl KernelWatch {
         self.change(|findings| findings.add_mistake(kind, message, lines));
     }
 
-    /// Shows each new finding in the guest's trace too.
-    pub(super) fn trace_into(&self, instruments: &Arc<Instruments>) {
-        self.state.lock().instruments = Arc::downgrade(instruments);
+    /// Calls `on_finding` with each new finding, under the lock of the findings.
+    pub(super) fn set_on_finding(&self, on_finding: impl Fn(&Finding) + Send + 'static) {
+        self.state.lock().on_finding = Some(Box::new(on_finding));
     }
 
     /// What the guest's init could not do, or why the host could not run a remote processor.
@@ -155,7 +151,7 @@ impl KernelWatch {
             return Ok(());
         };
         state.returned_findings = ledger.findings().count();
-        Err(Error::new(ErrorKind::Finding, format!("{finding}\n{}", finding.report)))
+        Err(finding_error(finding))
     }
 
     /// Wraps a command's standard output, to read it as TAP if that was asked for.
@@ -170,23 +166,28 @@ impl KernelWatch {
         CommandOutput { watch: self.clone(), to, tap }
     }
 
-    fn add(&self, kind: FindingKind, message: String) {
+    pub(super) fn add(&self, kind: FindingKind, message: String) {
         self.change(|findings| findings.add_own(kind, message));
     }
 
     /// A guest whose set-up has failed is reported for that alone.
-    fn add_unchecked(&self, why: impl Display) {
+    pub(super) fn add_unchecked(&self, why: impl Display) {
         if self.set_up_problem().is_none() {
             self.add(FindingKind::Warning, format!("the kernel cannot be checked: {why}"));
         }
     }
 
-    fn change(&self, change: impl FnOnce(&mut Findings)) {
-        let WatchState { findings, next_tick, instruments, unshown, .. } = &mut *self.state.lock();
+    pub(super) fn read<T>(&self, read: impl FnOnce(&Findings) -> T) -> T {
+        read(&self.state.lock().findings)
+    }
+
+    pub(super) fn change(&self, change: impl FnOnce(&mut Findings)) {
+        let FindingsState { findings, next_tick, on_finding, unshown, .. } =
+            &mut *self.state.lock();
         let before = findings.ledger.findings().count();
         change(findings);
         for finding in findings.ledger.findings().skip(before) {
-            instruments.upgrade().inspect(|it| it.note("finding", || finding.to_string()));
+            on_finding.iter().for_each(|on_finding| on_finding(finding));
             unshown.push(finding.clone());
             self.changed.raise();
         }
@@ -195,6 +196,10 @@ impl KernelWatch {
             self.needs_service.raise();
         }
     }
+}
+
+pub(super) fn finding_error(finding: &Finding) -> Error {
+    Error::new(ErrorKind::Finding, format!("{finding}\n{}", finding.report))
 }
 
 pub(super) struct CommandOutput<'a> {
@@ -223,97 +228,5 @@ impl Write for CommandOutput<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         self.to.flush()
-    }
-}
-
-impl Guest {
-    /// What has been found in the kernel's log or by the [checker](crate::Builder::check) so far,
-    /// over all boots. Allowed findings are here too.
-    pub fn findings(&self) -> Vec<Finding> {
-        self.shared.watch.state.lock().findings.ledger.findings().cloned().collect()
-    }
-
-    /// The cases that the guest has reported in TAP. Those in the kernel's log, such as KUnit's,
-    /// are here after [`check_kernel`](Self::check_kernel) or the end of their boot.
-    pub fn test_results(&self) -> Vec<TestResult> {
-        self.shared.watch.state.lock().findings.ledger.tests().to_vec()
-    }
-
-    /// Makes the checks that end a test: lets the kernel finish deferred work, reads the rest of its
-    /// log and its taint, looks for leaks on the debug kernel, and fails a TAP plan that is still open.
-    ///
-    /// The error is of the kind [`Finding`](ErrorKind::Finding) if a finding fails the guest, and
-    /// neither this nor [`run`](Self::run) has returned it before.
-    pub fn check_kernel(&self, timeout: Duration) -> Result<(), Error> {
-        self.ask_for_check(timeout).map_err(|error| self.with_console(error))?;
-        self.shared.watch.change(Findings::finish_tests);
-        self.shared.watch.take_new_failure(false)
-    }
-
-    /// The same for a system that is about to pass. A kernel that should answer and does not is a
-    /// finding. One that is paused, or has no agent, is not asked.
-    pub(crate) fn check_at_end(&self, boot_limit: Duration) {
-        self.await_hidden_log(boot_limit);
-        let (watch, state) = (&self.shared.watch, self.shared.watch.state.lock());
-        let limit = if state.findings.is_debug_kernel() { DEBUG_CHECK_LIMIT } else { CHECK_LIMIT };
-        let has_agent = state.findings.has_agent();
-        drop(state);
-        if has_agent && self.state() == State::Running {
-            match self.ask_for_check(limit) {
-                Err(error) if error.kind() == ErrorKind::TimedOut => watch.add(
-                    FindingKind::Stall,
-                    format!("the kernel gave no answer within {limit:?} at the end of the run"),
-                ),
-                Err(error) if error.kind() == ErrorKind::Agent => watch.add_unchecked(error),
-                _ => {}
-            }
-        }
-        watch.change(Findings::finish_tests);
-    }
-
-    /// That check, for a test after which the system is restored. It fails also at a finding that has
-    /// been returned before.
-    #[doc(hidden)]
-    pub fn check_as_at_end(&self, boot_limit: Duration) -> Result<(), Error> {
-        let watch = &self.shared.watch;
-        if self.has_agent() {
-            self.check_at_end(boot_limit);
-        }
-        let failure = watch
-            .failure()
-            .map(|it| Error::new(ErrorKind::Finding, format!("{it}\n{}", it.report)));
-        failure.or(watch.set_up_problem()).map_or(Ok(()), Err)
-    }
-
-    /// Waits for the agent of a strict guest that is still booting, unless its console shows the
-    /// log. Until then, a warning of a driver that has started would go unseen.
-    fn await_hidden_log(&self, limit: Duration) {
-        let (watch, deadline) = (&self.shared.watch, deadline_after(limit));
-        let is_hidden = || {
-            let findings = &watch.state.lock().findings;
-            findings.ledger.is_strict() && !findings.sees_log()
-        };
-        while is_hidden() && self.state() == State::Running {
-            if deadline.is_some_and(|at| at <= Instant::now()) {
-                return watch.add_unchecked(format!(
-                    "its console hides the log, and no agent has answered within {limit:?}; \
-                    boot it without `quiet` or a low `loglevel`, or with Tandem's init"
-                ));
-            }
-            // The wait is short, since the console may begin to show the log meanwhile.
-            match self.await_agent(deadline_after(QUIET), limit) {
-                Err(error) if error.kind() == ErrorKind::TimedOut => {}
-                _ => return,
-            }
-        }
-    }
-
-    pub(crate) fn kernel_watch(&self) -> &KernelWatch {
-        &self.shared.watch
-    }
-
-    fn ask_for_check(&self, timeout: Duration) -> Result<(), Error> {
-        let deadline = deadline_after(timeout);
-        self.with_agent("the check of the kernel", deadline, timeout, |agent| agent.check(deadline))
     }
 }

@@ -1,21 +1,18 @@
-//! What the guests of one system do together: they stop for a debugger, and for a post-mortem.
+//! The processors of one system, which a debugger holds together with their deadlines.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use nix::libc::SIGQUIT;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use tandem_machine::Boot;
-use tandem_spec::Outcome;
 
+use super::rendezvous::Rendezvous;
 use crate::stop::StopToken;
 
 /// While a debugger holds the deadlines back, each is at least this far away, so that no wait spins.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
-/// How long a guest that has timed out waits for the others to stop.
-const STOP_TOGETHER: Duration = Duration::from_secs(2);
 
 /// A guest or a remote processor.
 pub(super) trait Processor: Send + Sync {
@@ -23,7 +20,6 @@ pub(super) trait Processor: Send + Sync {
     fn visit_boot(&self, work: &mut dyn FnMut(&Boot));
 }
 
-#[cfg_attr(not(feature = "gdb"), expect(dead_code))]
 struct Member {
     processor: Weak<dyn Processor>,
     /// Its vCPUs run only while this is false.
@@ -45,17 +41,9 @@ pub(crate) struct TimeMark {
 #[derive(Default)]
 struct Standstill {
     /// The members that their debuggers have stopped.
-    #[cfg_attr(not(feature = "gdb"), expect(dead_code))]
     stopped: BTreeSet<usize>,
     since: Option<Instant>,
     earlier: Duration,
-}
-
-#[derive(Default)]
-struct Ending {
-    running: usize,
-    /// The link and the side of each end at which a stopped guest was halted, with nothing waiting.
-    idle_ends: BTreeSet<(u64, u16)>,
 }
 
 /// Lock `members` before any processor.
@@ -63,16 +51,12 @@ struct Ending {
 pub(crate) struct Group {
     members: Mutex<Vec<Member>>,
     standstill: Mutex<Standstill>,
-    wants_post_mortems: AtomicBool,
-    /// The system's, if it has one.
-    token: Option<StopToken>,
-    ending: Mutex<Ending>,
-    has_stopped: Condvar,
+    pub(crate) rendezvous: Rendezvous,
 }
 
 impl Group {
     pub(crate) fn with_token(token: StopToken) -> Self {
-        Self { token: Some(token), ..Self::default() }
+        Self { rendezvous: Rendezvous::with_token(token), ..Self::default() }
     }
 
     /// Where a deadline that was set for `at` is now.
@@ -95,17 +79,6 @@ impl Group {
         self.standstill.lock().earlier = mark.standstill + mark.at.elapsed();
     }
 
-    /// Says that the guests are stopped because one has crashed or hangs.
-    pub(crate) fn ask_for_post_mortems(&self) {
-        self.wants_post_mortems.store(true, Ordering::SeqCst);
-    }
-
-    pub(super) fn wants_post_mortems(&self) -> bool {
-        let reason = self.token.as_ref().and_then(StopToken::reason);
-        self.wants_post_mortems.load(Ordering::SeqCst)
-            || reason == Some(Outcome::Signalled(SIGQUIT))
-    }
-
     /// Returns the new member's number.
     pub(super) fn join(&self, processor: Weak<dyn Processor>, is_held: Arc<AtomicBool>) -> usize {
         let mut members = self.members.lock();
@@ -115,35 +88,6 @@ impl Group {
         members.len() - 1
     }
 
-    pub(super) fn count_running_guest(&self) {
-        self.ending.lock().running += 1;
-    }
-
-    /// Says that a guest has stopped for good, and at which ends it was idle.
-    pub(super) fn count_stopped_guest(&self, idle_ends: impl IntoIterator<Item = (u64, u16)>) {
-        let mut ending = self.ending.lock();
-        ending.running -= 1;
-        ending.idle_ends.extend(idle_ends);
-        self.has_stopped.notify_all();
-    }
-
-    /// Call before leaving the links. A peer that still ran would react to the departure, and its
-    /// post-mortem would no longer show where it hung.
-    pub(super) fn await_stopped_guests(&self) {
-        self.has_stopped.wait_while_for(
-            &mut self.ending.lock(),
-            |it| it.running > 0,
-            STOP_TOGETHER,
-        );
-    }
-
-    pub(super) fn was_idle(&self, end: (u64, u16)) -> bool {
-        self.ending.lock().idle_ends.contains(&end)
-    }
-}
-
-#[cfg(feature = "gdb")]
-impl Group {
     /// Stops the member `holder` for its debugger, with the deadlines and, unless `alone`, all others.
     pub(super) fn hold(&self, holder: usize, alone: bool) {
         let mut members = self.members.lock();

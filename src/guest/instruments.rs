@@ -1,99 +1,73 @@
-//! What watches one processor over all its boots: the trace, the checker, faults and a debugger's hooks.
+//! What watches one processor over all its boots: the trace, and the diagnostics.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
-use tandem_checker::{Mistake, Rings};
-use tandem_devices::observer::{Disturber, Observer, Observers};
+use tandem_devices::observer::Observers;
 use tandem_devices::stream::Stream;
 use tandem_findings::LineSplitter;
 use tandem_link::ivshmem::Client;
 use tandem_link::{End, SharedMemory};
-use tandem_machine::{AccessHook, Boot, Gate, Hooks, Stops};
-use tandem_postmortem::{AddressSpace, LazyImage, LinkView, backtrace};
-use tandem_rpmsg::Role;
-use tandem_spec::{Mode, Outcome};
+use tandem_machine::Hooks;
 use tandem_trace::{Row, RowInfo};
 
-use super::faults::Faults;
-use super::findings::KernelWatch;
-use super::link_watch::{LinkWatch, WatchState, link_id, take_unplaced_mistakes};
-use super::post_mortem::are_halted;
+use super::diagnostics::Diagnostics;
+use super::links::link_id;
 use super::trace::Trace;
-
-/// What is known of an end's part in rpmsg before it has run.
-#[derive(Clone, Copy, Default)]
-pub(super) struct RpmsgPart<'a> {
-    pub(super) role: Option<Role>,
-    /// On a remote processor's link, its firmware, which says where the resource table is.
-    pub(super) firmware: Option<&'a LazyImage>,
-}
+use crate::ivshmem::Ivshmem;
+use crate::link::Link;
 
 pub(super) struct Instruments {
     /// As in the output: empty for a guest by itself, and `GUEST.REMOTE` for a remote processor.
     pub(super) name: String,
-    /// What its findings begin with. A guest's own need no name.
-    pub(super) prefix: String,
-    pub(super) image: Arc<LazyImage>,
-    pub(super) trace: Option<Trace>,
-    /// With the checker, where its findings go.
-    pub(super) checked_into: Option<Arc<KernelWatch>>,
-    /// With a debugger.
-    pub(super) stops: Option<Arc<Stops>>,
     pub(super) is_held: Arc<AtomicBool>,
-    pub(super) gate: Arc<Gate>,
-    pub(super) faults: Option<Arc<Faults>>,
-    /// Those of the current boot, in the order of their slots.
-    pub(super) links: Mutex<Vec<Arc<LinkWatch>>>,
-    /// In the same order. They last across boots.
-    pub(super) rows: Mutex<Vec<Row>>,
+    pub(super) diagnostics: Arc<Diagnostics>,
+    trace: Option<Trace>,
+    /// One for each link, in the order of their slots. They last across boots.
+    rows: Mutex<Vec<Row>>,
 }
 
 impl Instruments {
-    /// Call before the links of a new boot are watched.
-    pub(super) fn begin_boot(&self) {
-        self.links.lock().clear();
-        self.gate.end_stall();
+    pub(super) fn new(name: String, trace: Option<Trace>, diagnostics: Diagnostics) -> Self {
+        let diagnostics = Arc::new(diagnostics);
+        Self { name, is_held: Arc::default(), diagnostics, trace, rows: Mutex::default() }
     }
 
+    /// `slot` counts the processor's links from 0. At both ends of a remote processor's link, `remote`
+    /// has that processor's instruments.
     pub(super) fn watch_mailbox(
         &self,
-        name: String,
+        slot: usize,
+        Link { place, mode, .. }: &Link,
         end: &End,
-        mode: Mode,
-        part: RpmsgPart,
+        remote: Option<&Self>,
     ) -> Observers {
         let side = u16::from(end.side().index() != 0);
-        let rings = self.is_observing().then(|| {
-            let table =
-                part.firmware.and_then(|it| it.unchecked().resource_table()?.try_into().ok());
-            Rings::new(end.memory().bytes().len(), table, part.role)
-        });
-        let row = self.row(|| format!("{name}, side {side} ({mode})"), end.memory(), side, false);
-        self.watch(name, end.memory(), side, row, rings)
+        let row =
+            self.row(slot, || format!("{place}, side {side} ({mode})"), end.memory(), side, false);
+        self.diagnostics.watch_mailbox(
+            place.to_string(),
+            end,
+            row,
+            remote.map(|it| &*it.diagnostics),
+        )
     }
 
-    pub(super) fn watch_ivshmem(&self, name: String, client: &Client, mode: Mode) -> Observers {
-        let (memory, id) = (client.memory(), client.id());
-        let row = self.row(|| format!("{name}, ID {id} ({mode})"), memory, id, true);
-        self.watch(name, memory, id, row, None)
+    pub(super) fn watch_ivshmem(
+        &self,
+        slot: usize,
+        Ivshmem { place, mode, .. }: &Ivshmem,
+        client: &Client,
+    ) -> Observers {
+        let id = client.id();
+        let row =
+            self.row(slot, || format!("{place}, ID {id} ({mode})"), client.memory(), id, true);
+        self.diagnostics.watch_ivshmem(place.to_string(), client, row)
     }
 
-    pub(super) fn hooks(self: &Arc<Self>) -> Hooks {
-        let this = self.clone();
-        let after_access: AccessHook = Arc::new(move |registers, memory| {
-            for mistake in take_unplaced_mistakes() {
-                let place = registers().map(|registers| {
-                    let space = AddressSpace::new(&memory, &registers);
-                    backtrace(&this.image.of(&space), &space, &registers)
-                });
-                this.report(mistake, place.unwrap_or_default());
-            }
-        });
-        let after_access = Some(after_access).filter(|_| self.checked_into.is_some());
-        let (is_held, gate) = (self.is_held.clone(), self.gate.clone());
-        Hooks { stops: self.stops.clone(), after_access, is_held, gate }
+    pub(super) fn hooks(&self) -> Hooks {
+        Hooks { is_held: self.is_held.clone(), ..self.diagnostics.hooks() }
     }
 
     /// Puts what is about the whole processor into the row of its first link, or into one of its own.
@@ -119,66 +93,16 @@ impl Instruments {
         }
     }
 
-    /// Each link of `boot` with its device's state.
-    pub(super) fn link_views(&self, boot: &Boot) -> Vec<(Arc<LinkWatch>, LinkView)> {
-        let mailboxes = boot.mailboxes().iter().map(|it| LinkView::of_mailbox(it));
-        let views = mailboxes.chain(boot.ivshmem().iter().map(|it| LinkView::of_ivshmem(it)));
-        let links = self.links.lock().clone();
-        links.into_iter().zip(views).collect()
-    }
-
-    /// The checker's last look at a boot that has ended with `outcome`.
-    pub(super) fn check_end(&self, boot: &Boot, outcome: &Outcome) {
-        // A guest that has crashed could not finish its work, so what it has left is no mistake.
-        if self.checked_into.is_none()
-            || matches!(outcome, Outcome::Panicked | Outcome::TripleFault | Outcome::Failed(_))
-        {
-            return;
-        }
-        let (memory, vcpus) = (boot.memory(), boot.vcpus());
-        let is_halted = are_halted(&vcpus);
-        for (link, view) in self.link_views(boot) {
-            let is_at_rest = match outcome {
-                // A guest that is still booting halts too, but its driver has not enabled MSI-X.
-                Outcome::Stopped => is_halted && view.control.msix_enabled,
-                Outcome::TimedOut => is_halted,
-                _ => true,
-            };
-            for mistake in link.last_mistakes(&view, is_at_rest) {
-                self.report(
-                    mistake,
-                    tandem_postmortem::describe_vcpus(&self.image, &memory, &vcpus, None),
-                );
-            }
-        }
-    }
-
-    fn report(&self, Mistake { kind, message, detail }: Mistake, place: Vec<String>) {
-        if let Some(watch) = &self.checked_into {
-            watch.add_mistake(
-                kind,
-                format!("{}{message}", self.prefix),
-                detail.into_iter().chain(place).collect(),
-            );
-        }
-    }
-
-    pub(super) fn is_observing(&self) -> bool {
-        self.trace.is_some()
-            || self.checked_into.is_some()
-            || self.stops.is_some()
-            || self.faults.is_some()
-    }
-
-    /// The row for the next link of this boot.
+    /// The row of the link in `slot`. It is a new one if that link has changed since the last boot.
     fn row(
         &self,
+        slot: usize,
         name: impl FnOnce() -> String,
         memory: &SharedMemory,
         side: u16,
         is_ivshmem: bool,
     ) -> Option<Row> {
-        let (trace, slot) = (self.trace.as_ref()?, self.links.lock().len());
+        let trace = self.trace.as_ref()?;
         let (link, mut rows) = (link_id(memory), self.rows.lock());
         if rows.get(slot).is_none_or(|row| row.place() != (link, side)) {
             let row = trace.row(RowInfo {
@@ -192,31 +116,5 @@ impl Instruments {
             rows.splice(replaced, [row]);
         }
         Some(rows[slot].clone())
-    }
-
-    fn watch(
-        &self,
-        name: String,
-        memory: &Arc<SharedMemory>,
-        side: u16,
-        row: Option<Row>,
-        rings: Option<Rings>,
-    ) -> Observers {
-        let (memory, is_checked, state) =
-            (memory.clone(), self.checked_into.is_some(), WatchState::new(rings));
-        let watch = Arc::new(LinkWatch { name, memory, side, row, is_checked, state });
-        let mut links = self.links.lock();
-        let slot = links.len();
-        links.push(watch.clone());
-        let disturber = self.faults.clone().map(|faults| {
-            let watch = watch.clone();
-            Arc::new(move |source| faults.disturb(slot, source, &*watch)) as Disturber
-        });
-        let faults = self.faults.clone();
-        let observer: Observer = Arc::new(move |step| {
-            watch.see(step);
-            faults.iter().for_each(|faults| faults.see_step(slot, step, &*watch));
-        });
-        Observers { observer: self.is_observing().then_some(observer), disturber }
     }
 }

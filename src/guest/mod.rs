@@ -1,26 +1,46 @@
 //! A guest across its boots: its links, its console, its agent, its findings and its counters.
 
-mod agent;
-mod builder;
+// A module imports only from those that are listed after it.
+mod start;
+
+mod prepare;
+
+#[cfg(feature = "system")]
 mod checkpoint;
-mod command;
-mod console;
 #[cfg(feature = "gdb")]
 mod debugger;
-mod ends;
-mod environment;
+#[cfg(feature = "diagnostics")]
 mod faults;
-mod findings;
-mod group;
-mod instruments;
+
+mod command;
+mod console;
+mod kernel_check;
 mod life;
-mod link_watch;
 mod monitor;
+#[cfg(feature = "diagnostics")]
 mod post_mortem;
-mod prepare;
-mod remote;
-mod trace;
 mod tuning;
+
+mod ends;
+mod shared;
+
+mod remote;
+
+mod instruments;
+
+#[cfg_attr(not(feature = "diagnostics"), path = "no_diagnostics.rs")]
+mod diagnostics;
+
+mod builder;
+mod environment;
+mod findings;
+mod limits;
+
+mod agent;
+mod group;
+mod links;
+mod rendezvous;
+mod trace;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -29,22 +49,31 @@ use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+pub(crate) use builder::Attachments;
 pub use builder::Builder;
-pub(crate) use builder::{Attachments, Notice};
-pub(crate) use checkpoint::{Frozen, GuestCheckpoint, LinkEnd};
-pub(crate) use command::AGENT_NEEDS;
 pub use console::Console;
-pub(crate) use ends::OwnDeadline;
-pub(crate) use ends::{Links, check_link_count};
-pub(crate) use environment::pass_input;
-pub(crate) use faults::MOST_LISTED;
-pub(crate) use group::{Group, TimeMark};
 pub(crate) use life::PreparedGuest;
-use life::{Phase, Shared};
-pub(crate) use link_watch::link_id;
+use shared::{Phase, Shared};
+pub use start::ONLY_GUEST;
+#[cfg(all(feature = "system", feature = "linux"))]
+pub(crate) use start::build_missing_files;
+pub(crate) use start::start_unjudged;
 use tandem_machine::Stats;
-use tandem_spec::{Error, ErrorKind, Fault, GuestSpec, Outcome};
+use tandem_spec::{Error, ErrorKind, GuestSpec, Outcome};
 pub use trace::Trace;
+#[cfg(feature = "system")]
+pub(crate) use {
+    builder::Notice,
+    checkpoint::{Frozen, GuestCheckpoint, LinkEnd},
+    command::AGENT_NEEDS,
+    diagnostics::MOST_LISTED,
+    environment::pass_input,
+    group::{Group, TimeMark},
+    limits::OwnDeadline,
+    links::{Links, check_link_count, link_id},
+    remote::qualified_name,
+    start::{blame_guest, check_guests, equip_guests},
+};
 
 use crate::stop::deadline_after;
 
@@ -108,8 +137,8 @@ impl Guest {
     }
 
     fn set_paused(&self, is_paused: bool) {
-        let machine = self.shared.machine.lock();
-        match &machine.boot {
+        let current = self.shared.current.lock();
+        match &current.boot {
             Some(boot) if is_paused => boot.pause(),
             Some(boot) => boot.resume(),
             None => {}
@@ -153,28 +182,11 @@ impl Guest {
 
     /// The counters so far, or the last ones if the guest has ended.
     pub fn stats(&self) -> Stats {
-        let machine = self.shared.machine.lock();
-        match &machine.boot {
-            Some(boot) => boot.stats().after(&machine.earlier),
-            None => machine.earlier.clone(),
+        let current = self.shared.current.lock();
+        match &current.boot {
+            Some(boot) => boot.stats().after(&current.earlier),
+            None => current.earlier.clone(),
         }
-    }
-
-    /// The first few thousand [faults](Builder::fault) that have struck the guest and its remote
-    /// processors, in order. Each would strike at that one event again.
-    pub fn faults(&self) -> Vec<Fault> {
-        self.faults_with_times().into_iter().map(|(_, fault)| fault).collect()
-    }
-
-    pub(crate) fn faults_with_times(&self) -> Vec<(Instant, Fault)> {
-        let mut struck = Vec::from_iter(self.shared.all_faults().flat_map(|it| it.struck()));
-        struck.sort_by_key(|(time, _)| *time);
-        struck
-    }
-
-    /// The [seed](Builder::seed) of its faults, if any is left to chance.
-    pub fn seed(&self) -> Option<u64> {
-        self.shared.all_faults().find_map(|faults| faults.seed())
     }
 
     /// Waits until the guest has ended and left its links.

@@ -22,9 +22,9 @@ impl Guest {
     /// Whether each mailbox has a peer, or had one when the guest ended. Unlike
     /// [`stats`](Self::stats), this takes no longer for a guest with much RAM.
     pub fn peers_attached(&self) -> Vec<bool> {
-        let machine = self.shared.machine.lock();
+        let current = self.shared.current.lock();
         let counters =
-            machine.boot.as_ref().map_or_else(|| machine.earlier.clone(), Boot::counters);
+            current.boot.as_ref().map_or_else(|| current.earlier.clone(), Boot::counters);
         counters.mailboxes.iter().map(|mailbox| mailbox.peer_attached).collect()
     }
 
@@ -77,7 +77,6 @@ impl Guest {
     }
 
     fn with_boot<T>(&self, look: impl FnOnce(&Boot) -> T) -> Result<T, Error> {
-        let found = self.shared.machine.lock().boot.as_ref().map(look);
-        found.ok_or_else(|| Error::new(ErrorKind::Ended, "the guest has ended"))
+        self.shared.current.lock().get().map(look)
     }
 }

@@ -10,13 +10,11 @@ use tandem_devices::stream::Stream;
 use tandem_link::{End, Event, JoinDeadline, Membership};
 use tandem_machine::{Boot, BootPlan, BootResources, MailboxEnd, RemotePlan};
 use tandem_os::{EventFlag, Role, Worker};
-use tandem_postmortem::describe_vcpus;
 use tandem_spec::{Error, ErrorKind, GuestSpec, Outcome, RemoteprocSpec, Side};
 
 use super::findings::KernelWatch;
-use super::group::{Group, Processor};
-use super::instruments::{Instruments, RpmsgPart};
-use super::post_mortem::{LastState, is_crash};
+use super::group::Processor;
+use super::instruments::Instruments;
 use crate::link::{Link, Place};
 
 /// The new links of a guest's remote processors, each as the guest's end.
@@ -27,6 +25,11 @@ pub(super) fn links(spec: &GuestSpec) -> Vec<Link> {
         link.mode(mode).shm_bytes(remote.memory_bytes()).side(Side::Zero)
     };
     spec.remoteproc.iter().zip(RemoteprocSpec::names(&spec.remoteproc)).map(link).collect()
+}
+
+/// What the output and the trace call the remote processor `remote` of the guest called `guest`.
+pub(crate) fn qualified_name(guest: &str, remote: &str) -> String {
+    if guest.is_empty() { remote.into() } else { format!("{guest}.{remote}") }
 }
 
 enum Task {
@@ -76,7 +79,7 @@ impl Remote {
             boot: Mutex::default(),
         });
         remote.instruments.trace_console(&remote.console);
-        let runner = Runner {
+        let thread = RemoteThread {
             remote: remote.clone(),
             plan: plan.for_remote(link.mode)?,
             link: link.clone().side(Side::One),
@@ -86,7 +89,7 @@ impl Remote {
             watch,
         };
         let worker =
-            Worker::spawn("tandem-remote", Role::Process, move |stop| runner.run(&inbox, stop))?;
+            Worker::spawn("tandem-remote", Role::Process, move |stop| thread.run(&inbox, stop))?;
         Ok((remote, worker))
     }
 
@@ -112,23 +115,6 @@ impl Remote {
         self.has_order.raise();
         let _ = is_done.recv();
     }
-
-    /// Where it is while it still runs, for the post-mortem of its guest.
-    pub(super) fn post_mortem(&self, group: &Group) -> Vec<String> {
-        let mut lines = Vec::new();
-        self.visit_boot(&mut |boot| {
-            lines = LastState::take(&self.instruments, boot).describe(
-                &self.instruments,
-                boot,
-                &Outcome::Stopped,
-                group,
-            );
-        });
-        let named = |line: String| {
-            if line.starts_with(' ') { line } else { format!("{}{line}", self.instruments.prefix) }
-        };
-        lines.into_iter().map(named).collect()
-    }
 }
 
 impl Processor for Remote {
@@ -151,7 +137,7 @@ impl RemoteProcessor for Remote {
     }
 }
 
-struct Runner {
+struct RemoteThread {
     remote: Arc<Remote>,
     plan: RemotePlan,
     link: Link,
@@ -163,7 +149,7 @@ struct Runner {
     watch: Arc<KernelWatch>,
 }
 
-impl Runner {
+impl RemoteThread {
     fn run(mut self, inbox: &Receiver<Order>, stop: &EventFlag) {
         while !stop.is_raised() {
             let over = self.remote.boot.lock().0.as_ref().map(Boot::over);
@@ -200,12 +186,8 @@ impl Runner {
 
         let plan = self.plan.at(end.memory(), entry)?;
         let (mode, instruments) = (self.link.mode, &self.remote.instruments);
-        instruments.begin_boot();
-        let part = RpmsgPart {
-            role: Some(tandem_rpmsg::Role::Remote),
-            firmware: Some(&instruments.image),
-        };
-        let observers = instruments.watch_mailbox(self.link.place.to_string(), &end, mode, part);
+        instruments.diagnostics.begin_boot();
+        let observers = instruments.watch_mailbox(0, &self.link, &end, Some(instruments));
         instruments.note("boot", || "the remote processor starts".into());
         let mailboxes = vec![MailboxEnd { end, mode, role: RemoteRole::Remote, observers }];
         let (console, hooks) = (self.remote.console.clone(), instruments.hooks());
@@ -231,12 +213,8 @@ impl Runner {
         if let Some((boot, outcome)) = boot.as_ref().zip(outcome.as_ref()) {
             instruments
                 .note("boot", || outcome.to_string().replace("the guest", "the remote processor"));
-            instruments.check_end(boot, outcome);
-            if is_crash(outcome) {
-                let crashed = boot.crashed_vcpu().map(|vcpu| (vcpu, outcome));
-                post_mortem =
-                    describe_vcpus(&instruments.image, &boot.memory(), &boot.vcpus(), crashed);
-            }
+            instruments.diagnostics.check_end(boot, outcome);
+            post_mortem = instruments.diagnostics.describe_crash(boot, outcome);
         }
         match outcome {
             None => {}

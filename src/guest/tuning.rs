@@ -15,8 +15,8 @@ impl Builder {
         self
     }
 
-    /// Runs each vCPU on one of these host CPUs, in order and around, and the event loop on those
-    /// that are left or else on all of them.
+    /// Pins vCPU 0 to the first of these host CPUs, vCPU 1 to the second, and so on. If there are more
+    /// vCPUs, the list repeats. The event loop runs on the CPUs that are left over, or on all if none is.
     pub fn pin(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
         self.spec.tuning.pin = Some(CpuList(cpus.into_iter().collect()));
         self

@@ -5,13 +5,12 @@ use std::fmt;
 
 use tandem_link::ivshmem::{MAX_PEERS, check_vectors};
 use tandem_spec::{
-    Error, ErrorKind, Expectations, FaultSpec, GuestSpec, LinkKind, LinkSpec, ProcessSpec,
-    RemoteprocSpec, SystemSpec, values,
+    Error, ErrorKind, Expectations, LinkKind, LinkSpec, ProcessSpec, SystemSpec, values,
 };
 
-use super::ONLY_GUEST;
 use super::wiring::links_named_in;
-use crate::guest::check_link_count;
+use crate::guest::{ONLY_GUEST, blame_guest, check_guests, check_link_count};
+use crate::spelling::unknown;
 
 const LONGEST_NAME: usize = 64;
 
@@ -45,9 +44,9 @@ impl Part {
     /// Puts the name of this part before `error`.
     pub(super) fn blame(self, name: &str, error: Error) -> Error {
         match self {
-            _ if name == ONLY_GUEST => error,
+            Self::Guest => blame_guest(name, error),
             Self::Link => error.about(format!("{self} {name}")),
-            Self::Guest | Self::Process => error.about(format!("{self} {name}")).of_member(name),
+            Self::Process => error.about(format!("{self} {name}")).of_member(name),
         }
     }
 }
@@ -122,41 +121,9 @@ pub(super) fn check(spec: &SystemSpec) -> Result<(), Mistake> {
             + guest.remoteproc.len();
         let checked = check_link_count(count).map_err(|error| (None, error));
         checked.and(check_patterns(&guest.expectations)).map_err(at(Part::Guest, name))?;
-        guest.check().map_err(|(key, error)| at(Part::Guest, name)((Some(key), error)))?;
-        check_faults(name, guest, spec).map_err(at(Part::Guest, name))?;
     }
-    Ok(())
-}
-
-/// The seed that the system or any of its guests names.
-pub(super) fn named_seed(spec: &SystemSpec) -> Option<u64> {
-    spec.seed.or(spec.guests.iter().find_map(|(_, guest)| guest.fault_rules.seed))
-}
-
-/// Refuses a fault that is meant for nobody. Its link is looked for when the guest's are known.
-fn check_faults(name: &str, guest: &GuestSpec, spec: &SystemSpec) -> Result<(), Flaw> {
-    if guest.fault_rules.seed.is_some_and(|it| Some(it) != named_seed(spec)) {
-        return Err(flaw("seed", "a run has one seed, and this one names two"));
-    }
-    let (guests, remotes) =
-        (spec.guests.iter().map(|it| &*it.0), RemoteprocSpec::names(&guest.remoteproc));
-    for fault in &guest.fault_rules.fault {
-        let why = match &fault.0 {
-            FaultSpec { guest: Some(other), .. } if !guests.clone().any(|it| it == other) => {
-                unknown("guest", other, guests.clone())
-            }
-            FaultSpec { guest: Some(other), .. } if other != name => continue,
-            FaultSpec { remote: Some(remote), .. } if !remotes.contains(remote) => {
-                unknown("remote processor", remote, remotes.iter().map(String::as_str))
-            }
-            it if it.corrupts() && spec.guests.iter().any(|(_, it)| it.finding_rules.check) => {
-                "the checker would blame the damage on a guest; leave out `check`".into()
-            }
-            _ => continue,
-        };
-        return Err(flaw("fault", format!("fault {fault}: {why}")));
-    }
-    Ok(())
+    check_guests(&spec.guests, spec.seed)
+        .map_err(|(name, key, error)| at(Part::Guest, name)((Some(key), error)))
 }
 
 /// Only for a system that judges its guests. Any other runs their commands by [`crate::Guest::run`].
@@ -277,19 +244,4 @@ fn check_link(
         )),
         (LinkKind::Ivshmem, _) => Err(flaw("guests", "nobody is on this link; name its guests")),
     }
-}
-
-/// Says that no `kind` is called `name`, and which of `known` was probably meant.
-pub(super) fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let typed: String = name.chars().take(2 * LONGEST_NAME).collect();
-    let plain = typed.trim().to_lowercase().replace('-', "_");
-    let likeness = |known: &str| strsim::jaro_winkler(&plain, &known.to_lowercase());
-    let known = Vec::from_iter(known);
-    let advice = match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) if likeness(nearest) > 0.7 => format!("did you mean {nearest:?}?"),
-        Some(nearest) if known.len() > 40 => format!("the nearest is {nearest:?}"),
-        Some(_) => format!("use one of {}", known.join(", ")),
-        None => format!("the system has no {kind}"),
-    };
-    format!("unknown {kind} {typed:?}; {advice}")
 }

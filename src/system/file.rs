@@ -16,6 +16,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::check::{self, Mistake, Part};
+use crate::spelling::unknown;
 
 const VERSION: &str = "1";
 const LARGEST_FILE: u64 = 1 << 20;
@@ -152,7 +153,7 @@ impl<'a> Table<'a> {
                 .keys()
                 .find(|key| strsim::jaro_winkler(&key.get_ref().to_lowercase(), "version") > 0.85);
             if let Some(key) = misspelt {
-                let why = check::unknown("key", key.get_ref(), ["version"].into_iter());
+                let why = unknown("key", key.get_ref(), ["version"].into_iter());
                 return Err(self.error_at(key, Error::config(why)));
             }
             let why = format!("it is missing; begin the file with `version = {VERSION}`");
@@ -225,7 +226,7 @@ impl<'a> Table<'a> {
                     option.replace('_', "-")
                 )
             }
-            None => check::unknown("key", key.get_ref(), self.known.iter().copied()),
+            None => unknown("key", key.get_ref(), self.known.iter().copied()),
         };
         Err(self.error_at(key, Error::config(why)))
     }

@@ -5,6 +5,7 @@ mod boot_cache;
 mod builder;
 mod check;
 mod checkpoint;
+mod expectations;
 mod file;
 mod findings;
 mod judge;
@@ -45,8 +46,6 @@ use crate::guest::{Guest, TimeMark};
 use crate::ivshmem::Ivshmem;
 use crate::link::Link;
 
-/// The name of a guest that runs by itself. Messages leave it out.
-pub const ONLY_GUEST: &str = "";
 /// The name of the link of a pair.
 pub const PAIR_LINK: &str = "pair";
 

@@ -8,6 +8,8 @@ use parking_lot::Mutex;
 use tandem_findings::LineSplitter;
 use tandem_spec::{GuestSpec, RemoteprocSpec};
 
+use crate::guest::qualified_name;
+
 /// How much of the end of each stream the verdict keeps.
 pub(super) const KEPT: usize = 256 << 10;
 
@@ -95,8 +97,7 @@ impl Write for Tee<'_> {
 
 /// The name under which the console of each remote processor of the guest called `name` is output.
 pub fn remote_names(name: &str, guest: &GuestSpec) -> Vec<String> {
-    let qualify = |remote| if name.is_empty() { remote } else { format!("{name}.{remote}") };
-    RemoteprocSpec::names(&guest.remoteproc).into_iter().map(qualify).collect()
+    RemoteprocSpec::names(&guest.remoteproc).iter().map(|it| qualified_name(name, it)).collect()
 }
 
 #[cfg(test)]

@@ -1,6 +1,5 @@
 //! From a description to a system that is checked, and can be started any number of times.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,16 +7,13 @@ use tandem_os::EventFlag;
 use tandem_sandbox::Grant;
 use tandem_spec::{Error, GuestSpec};
 
-use super::System;
 #[cfg(feature = "boot-cache")]
 use super::boot_cache::BootCache;
 use super::builder::SystemBuilder;
-use super::check::{Part, check, named_seed};
+use super::check::{Part, check};
 use super::process::{Helper, HelperKind};
-use super::start::StartOptions;
-use super::verdict::Verdict;
 use super::wiring::{Wired, Wiring};
-use crate::guest::{Attachments, Builder, Group, Guest, Links, PreparedGuest, Trace};
+use crate::guest::{Builder, Group, Links, PreparedGuest, Trace, equip_guests};
 
 /// A system that is checked, and whose helper for outside processes is there. What is left of its
 /// start can be done in a sandbox.
@@ -29,17 +25,6 @@ pub struct PreparedSystem {
 }
 
 impl SystemBuilder {
-    /// Makes the links, loads every kernel, and then starts all members. If one guest cannot start,
-    /// none runs.
-    pub fn start(&self) -> Result<System, Error> {
-        self.clone().prepare(HelperKind::Thread)?.start(StartOptions::default())
-    }
-
-    /// Starts the system and waits for its verdict.
-    pub fn run(&self) -> Result<Verdict, Error> {
-        Ok(self.start()?.wait())
-    }
-
     /// For a process that will confine itself before the start. Call it while the process has one
     /// thread: if the system has outside processes, it forks a helper that stays free to run them.
     #[doc(hidden)]
@@ -52,33 +37,18 @@ impl SystemBuilder {
     #[doc(hidden)]
     pub fn complete(mut self, progress: &dyn tandem_linux::Progress) -> Result<Self, Error> {
         check(&self.spec)?;
-        for (name, guest) in &self.spec.guests {
-            tandem_machine::check_files(guest).map_err(|error| Part::Guest.blame(name, error))?;
-        }
-        for (_, guest) in &mut self.spec.guests {
-            crate::linux::complete(guest, progress)?;
-        }
+        crate::guest::build_missing_files(&mut self.spec.guests, progress)?;
         Ok(self)
     }
 
     pub(super) fn prepare(mut self, kind: HelperKind) -> Result<PreparedSystem, Error> {
         check(&self.spec)?;
-        #[cfg(feature = "linux")]
-        if self.spec.guests.iter().any(|(_, guest)| crate::linux::is_incomplete(guest)) {
-            self = self.complete(&tandem_linux::Silent)?;
-        }
         let processes = &self.spec.processes;
         let helper =
             if processes.is_empty() { None } else { Some(Helper::start(processes, kind)?.into()) };
-        for ((name, guest), attachments) in self.spec.guests.iter().zip(&mut self.attachments) {
-            attachments.name = name.clone();
-            listen_for_gdb(guest, attachments).map_err(|error| Part::Guest.blame(name, error))?;
-        }
-        // It is short, since users type it.
-        let seed =
-            named_seed(&self.spec).unwrap_or(RandomState::new().hash_one(()) % 1_000_000_000);
+        // This comes after the fork, so that the helper inherits no socket for gdb.
+        let seed = equip_guests(&mut self.spec.guests, &mut self.attachments, self.spec.seed)?;
         self.spec.seed = Some(seed);
-        self.spec.guests.iter_mut().for_each(|(_, guest)| guest.fault_rules.seed = Some(seed));
         Ok(PreparedSystem {
             #[cfg(feature = "boot-cache")]
             boot_cache: match &self.boot_cache {
@@ -89,42 +59,6 @@ impl SystemBuilder {
             helper,
         })
     }
-
-    /// Starts the guests and hands them over, each to end by itself. The links must be mailboxes.
-    pub(crate) fn start_unjudged<const N: usize>(mut self) -> Result<[Guest; N], Error> {
-        for (name, guest) in &mut self.spec.guests {
-            guest.finding_rules.is_lenient_by_default = true;
-            if guest.is_judged() || !guest.expectations.fail_on.is_empty() {
-                let why = "only a System runs a guest's `exec` and checks what is expected of it";
-                return Err(Part::Guest.blame(name, Error::config(why)));
-            }
-        }
-        let (_, guests) = self.prepare(HelperKind::Thread)?.prepare_guests(
-            &Arc::default(),
-            None,
-            &[],
-            |_, _| {},
-        )?;
-        let guests =
-            guests.into_iter().map(PreparedGuest::launch).collect::<Result<Vec<_>, _>>()?;
-        Ok(guests.try_into().expect("the caller has added that many guests"))
-    }
-}
-
-/// No port can be bound in a sandbox, so this comes before that.
-#[cfg(feature = "gdb")]
-fn listen_for_gdb(guest: &GuestSpec, attachments: &mut Attachments) -> Result<(), Error> {
-    let bind = |gdb: &tandem_spec::GdbSpec| {
-        Ok((gdb.clone(), Arc::new(tandem_gdb::Listener::bind(&gdb.own_address())?)))
-    };
-    attachments.gdb_listeners = guest.gdb_stubs().map(bind).collect::<Result<_, Error>>()?;
-    Ok(())
-}
-
-#[cfg(not(feature = "gdb"))]
-fn listen_for_gdb(guest: &GuestSpec, _: &mut Attachments) -> Result<(), Error> {
-    let refusal = || Error::config("this build of Tandem lacks the feature \"gdb\"");
-    guest.gdb_stubs().next().map_or(Ok(()), |_| Err(refusal()))
 }
 
 impl PreparedSystem {

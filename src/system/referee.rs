@@ -326,7 +326,7 @@ impl Referee {
                 Outcome::Panicked | Outcome::TripleFault | Outcome::TimedOut | Outcome::NoStatus(_),
             ) = outcome
             {
-                self.group.ask_for_post_mortems();
+                self.group.rendezvous.ask_for_post_mortems();
             }
             // Processes go first. One that saw its guest leave might fail for that reason alone.
             (self.end_processes)();

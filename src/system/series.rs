@@ -6,7 +6,6 @@ use tandem_spec::{Error, Fault, FaultRules};
 
 use super::System;
 use super::builder::SystemBuilder;
-use super::check::named_seed;
 use super::checkpoint::Checkpoint;
 use super::prepare::PreparedSystem;
 use super::process::HelperKind;
@@ -79,7 +78,7 @@ impl Series {
         } else if let Some(why) = builder.unsaveable().filter(|_| runs > 1) {
             builder.say(&format!("each run boots anew, since {why}"));
         }
-        let first_seed = named_seed(&builder.spec);
+        let first_seed = builder.spec.seed;
         self.takes_checkpoint &= runs > 1;
         let mut run = 0;
         loop {

@@ -7,15 +7,18 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tandem_spec::{Error, FaultRules, GuestSpec};
 
+use super::builder::SystemBuilder;
 use super::check::check_tap;
 use super::checkpoint::Checkpoint;
 use super::findings::FindingsWatch;
 use super::judge::Judge;
 use super::output::{OutputStream, Outputs, remote_names};
 use super::prepare::PreparedSystem;
+use super::process::HelperKind;
 use super::referee::Referee;
 use super::scores::Entrant;
 use super::starting_line::StartingLine;
+use super::verdict::Verdict;
 use super::watch::{self, GuestWatch};
 use super::wiring::Wired;
 use super::{Member, Services, System};
@@ -36,6 +39,19 @@ pub(super) struct StartOptions<'a> {
     /// Whether a pass leaves the guests running until the verdict is asked for.
     pub(super) holds_pass: bool,
     pub(super) change_faults: Option<FaultChange<'a>>,
+}
+
+impl SystemBuilder {
+    /// Makes the links, loads every kernel, and then starts all members. If one guest cannot start,
+    /// none runs.
+    pub fn start(&self) -> Result<System, Error> {
+        self.clone().prepare(HelperKind::Thread)?.start(StartOptions::default())
+    }
+
+    /// Starts the system and waits for its verdict.
+    pub fn run(&self) -> Result<Verdict, Error> {
+        Ok(self.start()?.wait())
+    }
 }
 
 impl PreparedSystem {

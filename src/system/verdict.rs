@@ -6,10 +6,11 @@ use std::time::Duration;
 use tandem_machine::Stats;
 use tandem_spec::{Fault, Finding, Outcome, SystemSpec, TestResult, Tuning, status};
 
+use super::Member;
 use super::check::Part;
 use super::output::KEPT;
 use super::scores::{Decision, Scores};
-use super::{Member, ONLY_GUEST};
+use crate::guest::ONLY_GUEST;
 
 /// How a [`System`](crate::System) ended. Its text says so in one line, and names the member that
 /// failed.

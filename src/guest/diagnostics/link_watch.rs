@@ -13,48 +13,48 @@ use tandem_postmortem::LinkView;
 use tandem_spec::{Fault, FaultAction};
 use tandem_trace::Row;
 
-use super::faults::StruckLink;
+use super::injection::StruckLink;
 
 const RECENT_STEPS: usize = 32;
 const KICK: Event = Event::Data(RPMSG_CHANNEL);
 
 // A device finds a mistake under its lock, where the vCPU's registers are out of reach. The mistake
 // waits here until the same thread has finished the access.
-thread_local!(static UNPLACED: RefCell<Vec<Mistake>> = const { RefCell::new(Vec::new()) });
+thread_local!(static MISTAKES_AWAITING_BACKTRACE: RefCell<Vec<Mistake>> = const { RefCell::new(Vec::new()) });
 
 /// The mistakes of the access that this vCPU's thread has just served.
-pub(super) fn take_unplaced_mistakes() -> Vec<Mistake> {
-    UNPLACED.take()
+pub(crate) fn take_mistakes_of_access() -> Vec<Mistake> {
+    MISTAKES_AWAITING_BACKTRACE.take()
 }
 
-pub(super) struct LinkWatch {
+pub(crate) struct LinkWatch {
     /// Such as "link control".
-    pub(super) name: String,
-    pub(super) memory: Arc<SharedMemory>,
+    pub(crate) name: String,
+    pub(crate) memory: Arc<SharedMemory>,
     /// A mailbox's side, or ivshmem's ID.
-    pub(super) side: u16,
-    pub(super) row: Option<Row>,
-    pub(super) is_checked: bool,
-    pub(super) state: Mutex<WatchState>,
+    pub(crate) side: u16,
+    pub(crate) row: Option<Row>,
+    pub(crate) is_checked: bool,
+    pub(crate) state: Mutex<LinkHistory>,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct WatchState {
+pub(crate) struct LinkHistory {
     registers: RegisterChecker,
     /// `None` for ivshmem.
     rings: Option<Rings>,
-    pub(super) recent: VecDeque<Step>,
+    pub(crate) recent: VecDeque<Step>,
 }
 
-impl WatchState {
-    pub(super) fn new(rings: Option<Rings>) -> Mutex<Self> {
+impl LinkHistory {
+    pub(crate) fn new(rings: Option<Rings>) -> Mutex<Self> {
         Mutex::new(Self { rings, ..Self::default() })
     }
 }
 
 impl LinkWatch {
-    pub(super) fn see(&self, step: Step) {
-        let WatchState { registers, rings, recent } = &mut *self.state.lock();
+    pub(crate) fn see(&self, step: Step) {
+        let LinkHistory { registers, rings, recent } = &mut *self.state.lock();
         recent.drain(..recent.len().saturating_sub(RECENT_STEPS - 1));
         recent.push_back(step);
         let mut mistakes = Vec::from_iter(registers.see(step));
@@ -78,7 +78,7 @@ impl LinkWatch {
         }
         self.row.iter().filter(|_| is_own_kick).for_each(|row| row.step(step));
         if self.is_checked {
-            UNPLACED.with_borrow_mut(|all| {
+            MISTAKES_AWAITING_BACKTRACE.with_borrow_mut(|all| {
                 all.extend(mistakes.into_iter().map(|it| self.with_link_name(it)))
             });
         }
@@ -86,8 +86,8 @@ impl LinkWatch {
 
     /// The mistakes that only the end of the run shows. `is_at_rest` says that the guest was not
     /// stopped in the middle of its work, where anything may still be undone.
-    pub(super) fn last_mistakes(&self, view: &LinkView, is_at_rest: bool) -> Vec<Mistake> {
-        let WatchState { registers, rings, .. } = &mut *self.state.lock();
+    pub(crate) fn last_mistakes(&self, view: &LinkView, is_at_rest: bool) -> Vec<Mistake> {
+        let LinkHistory { registers, rings, .. } = &mut *self.state.lock();
         let mut mistakes = Vec::from_iter(
             view.held()
                 .iter()
@@ -105,8 +105,8 @@ impl LinkWatch {
 
     /// What only an observer can know: the DATA that has interrupted on its own vector, and has had
     /// no acknowledgement.
-    pub(super) fn unacknowledged(&self) -> Vec<Source> {
-        let WatchState { registers, rings, .. } = &*self.state.lock();
+    pub(crate) fn unacknowledged(&self) -> Vec<Source> {
+        let LinkHistory { registers, rings, .. } = &*self.state.lock();
         let is_rpmsg =
             |channel| channel == RPMSG_CHANNEL && rings.as_ref().is_some_and(Rings::is_connected);
         registers
@@ -137,10 +137,4 @@ impl StruckLink for LinkWatch {
     fn note(&self, fault: &Fault) {
         self.row.iter().for_each(|row| row.note("fault", format!("fault {fault}")));
     }
-}
-
-/// A number that is the same at each end of the link that has `memory`, also in another process.
-pub(crate) fn link_id(memory: &SharedMemory) -> u64 {
-    use std::os::unix::fs::MetadataExt;
-    memory.file().metadata().map_or(0, |it| it.ino())
 }

@@ -223,6 +223,11 @@ void tandem_disconnect(struct tandem_mbox *mbox)
 		if (!mbox->is_ivshmem)
 			writel(0, mbox->regs + TANDEM_IEN);
 	}
+	/* Wait for senders that read the flag before it was set. They ring with this lock held. */
+	for (i = 0; i < mbox->controller.num_chans; i++) {
+		spin_lock_irq(&mbox->chans[i].lock);
+		spin_unlock_irq(&mbox->chans[i].lock);
+	}
 	/* This waits for running handlers, so no message or arrival is reported after the loss. */
 	for (i = 0; i < mbox->vectors; i++)
 		disable_irq(pci_irq_vector(mbox->pdev, i));

@@ -136,7 +136,7 @@ EXPORT_SYMBOL_GPL(tandem_mbox_bind_client);
 
 void tandem_mbox_ring(struct mbox_chan *chan)
 {
-	/* A removal takes this lock after it has set the flag, and before it unmaps the registers. */
+	/* tandem_disconnect() sets the flag and then takes this lock, so the registers stay mapped. */
 	guard(spinlock_irqsave)(&chan->lock);
 	if (!READ_ONCE(to_channel(chan)->mbox->is_removed))
 		tandem_channel_ring(to_channel(chan));

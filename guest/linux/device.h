@@ -96,8 +96,11 @@ struct tandem_mbox {
 	struct tandem_channel channels[IVSHMEM_MAX_VECTORS];
 };
 
-/* pci.c */
+/* devices.c */
+extern const struct pci_device_id tandem_ids[];
 extern struct mutex tandem_lock;
+unsigned int tandem_link_number(struct pci_dev *pdev);
+void tandem_add(struct tandem_mbox *mbox);
 struct tandem_mbox *tandem_find(unsigned int link);
 void tandem_put(struct tandem_mbox *mbox);
 

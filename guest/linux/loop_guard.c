@@ -4,8 +4,7 @@
  *
  * A ping and an answer are the same doorbell. A module that has forgotten its ping, because it
  * was reloaded or its guest rebooted, takes the answer for a ping and answers it, and so does its
- * peer. Nothing in the messages can prevent that: ivshmem carries no word, and the mailbox's
- * costs an exit to the VMM.
+ * peer. Nothing in the messages can prevent that, since ivshmem's doorbells carry no word.
  *
  * So a module marks every 256th answer, by storing a word in the shared memory before it rings.
  * A module that finds a mark with a message that it did not ask for drops the message, which ends

@@ -6,60 +6,9 @@
 
 #include "device.h"
 
-static const struct pci_device_id tandem_ids[] = {
-	{ PCI_DEVICE(TANDEM_PCI_VENDOR, TANDEM_PCI_MAILBOX) },
-	{ PCI_DEVICE(TANDEM_PCI_VENDOR, IVSHMEM_PCI_DEVICE) },
-	{}
-};
-MODULE_DEVICE_TABLE(pci, tandem_ids);
-
-static LIST_HEAD(mailboxes);
-/* Guards the list of devices, the ownership of channels, and removal. */
-DEFINE_MUTEX(tandem_lock);
-
-static void release_mbox(struct kref *ref)
-{
-	struct tandem_mbox *mbox = container_of(ref, struct tandem_mbox, ref);
-
-	if (mbox->is_controller_registered)
-		mbox_controller_unregister(&mbox->controller);
-	pci_dev_put(mbox->pdev);
-	kfree(mbox);
-}
-
-void tandem_put(struct tandem_mbox *mbox)
-{
-	kref_put(&mbox->ref, release_mbox);
-}
-
 static void put_mbox(void *mbox)
 {
 	tandem_put(mbox);
-}
-
-/*
- * A device's number is its position among the mailboxes and ivshmem devices on the bus. Those
- * without a driver count too, so that unbinding one does not renumber the others.
- */
-static unsigned int link_number(struct pci_dev *pdev)
-{
-	struct pci_dev *other = NULL;
-	unsigned int number = 0;
-
-	for_each_pci_dev(other)
-		number += pci_match_id(tandem_ids, other) && pci_dev_id(other) < pci_dev_id(pdev);
-	return number;
-}
-
-/* Call with tandem_lock held. */
-struct tandem_mbox *tandem_find(unsigned int link)
-{
-	struct tandem_mbox *mbox;
-
-	list_for_each_entry(mbox, &mailboxes, node)
-		if (link_number(mbox->pdev) == link)
-			return mbox;
-	return NULL;
 }
 
 static struct tandem_mbox *alloc_mbox(struct pci_dev *pdev)
@@ -154,13 +103,12 @@ static int tandem_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	err = tandem_controller_register(mbox);
 	if (err)
 		return err;
-	err = tandem_chardev_register(mbox, link_number(pdev));
+	err = tandem_chardev_register(mbox, tandem_link_number(pdev));
 	if (err)
 		return err;
 
 	pci_set_drvdata(pdev, mbox);
-	scoped_guard(mutex, &tandem_lock)
-		list_add_tail(&mbox->node, &mailboxes);
+	tandem_add(mbox);
 	return 0;
 }
 

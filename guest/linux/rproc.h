@@ -61,7 +61,10 @@ struct tandem_remote {
 	struct work_struct follow;
 };
 
-/* rproc_main.c */
+/* rproc_vrings.c */
+void tandem_remote_init_vrings(struct tandem_remote *remote);
+void tandem_remote_serve_vrings(struct tandem_remote *remote);
+void tandem_remote_cancel_vrings(struct tandem_remote *remote);
 void tandem_remote_kick(struct rproc *rproc, int notifyid);
 void tandem_remote_order_subdev(struct tandem_remote *remote);
 

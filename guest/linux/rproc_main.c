@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Registers a remote processor for each mailbox that leads to one, and passes its kicks on. */
+/* Registers a remote processor for each mailbox that leads to one. */
 
 #include <linux/module.h>
 
@@ -13,47 +13,12 @@ MODULE_PARM_DESC(attach, "the mailboxes, counted from 0, whose peer runs by itse
 
 static LIST_HEAD(remotes);
 
-void tandem_remote_kick(struct rproc *rproc, int notifyid)
-{
-	struct tandem_remote *remote = rproc->priv;
-
-	tandem_mbox_ring(remote->chan);
-}
-
-/* rpmsg's callbacks may sleep, so they cannot run in the interrupt. */
-static void serve_vring(struct work_struct *work)
-{
-	struct tandem_vring *vring = container_of(work, struct tandem_vring, work);
-	struct tandem_remote *remote = vring->remote;
-
-	if (READ_ONCE(remote->are_vrings_live))
-		rproc_vq_interrupt(remote->rproc, vring - remote->vrings);
-}
-
-/* Kicks merge and name no ring, so each one is for all. */
-static void serve_vrings(struct tandem_remote *remote)
-{
-	int i;
-
-	for (i = 0; i <= min(READ_ONCE(remote->rproc->max_notifyid), TANDEM_MAX_VRINGS - 1); i++)
-		queue_work(system_highpri_wq, &remote->vrings[i].work);
-}
-
-static void cancel_vrings(struct tandem_remote *remote)
-{
-	int i;
-
-	WRITE_ONCE(remote->are_vrings_live, false);
-	for (i = 0; i < TANDEM_MAX_VRINGS; i++)
-		cancel_work_sync(&remote->vrings[i].work);
-}
-
 static int start_vrings(struct rproc_subdev *subdev)
 {
 	struct tandem_remote *remote = container_of(subdev, struct tandem_remote, subdev);
 
 	smp_store_mb(remote->are_vrings_live, true);
-	serve_vrings(remote);
+	tandem_remote_serve_vrings(remote);
 	/* The firmware sleeps until the status in its table changes. */
 	tandem_mbox_ring(remote->chan);
 	return 0;
@@ -63,16 +28,9 @@ static void stop_vrings(struct rproc_subdev *subdev, bool crashed)
 {
 	struct tandem_remote *remote = container_of(subdev, struct tandem_remote, subdev);
 
-	cancel_vrings(remote);
+	tandem_remote_cancel_vrings(remote);
 	if (remote->attaches)
 		tandem_remote_keep_new_table(remote);
-}
-
-/* The last subdevice starts after the virtio devices, and stops before they free their rings. */
-void tandem_remote_order_subdev(struct tandem_remote *remote)
-{
-	rproc_remove_subdev(remote->rproc, &remote->subdev);
-	rproc_add_subdev(remote->rproc, &remote->subdev);
 }
 
 static void on_kick(struct mbox_client *client, void *message)
@@ -82,7 +40,7 @@ static void on_kick(struct mbox_client *client, void *message)
 	if (remote->attaches && tandem_remote_has_new_table(remote))
 		queue_work(system_long_wq, &remote->follow);
 	else
-		serve_vrings(remote);
+		tandem_remote_serve_vrings(remote);
 }
 
 static int on_link_change(struct notifier_block *nb, unsigned long action, void *data)
@@ -99,7 +57,6 @@ static int on_link_change(struct notifier_block *nb, unsigned long action, void 
 static int alloc_rproc(struct tandem_remote *remote, unsigned int link)
 {
 	char name[TANDEM_REMOTE_NAME_SIZE + 1] = "", firmware[sizeof(name) + 4];
-	int i;
 
 	if (remote->attaches)
 		snprintf(name, sizeof(name), "tandem%u", link);
@@ -115,10 +72,7 @@ static int alloc_rproc(struct tandem_remote *remote, unsigned int link)
 	remote->rproc->dump_conf = RPROC_COREDUMP_ENABLED;
 	if (remote->attaches)
 		remote->rproc->state = RPROC_DETACHED;
-	for (i = 0; i < TANDEM_MAX_VRINGS; i++) {
-		remote->vrings[i].remote = remote;
-		INIT_WORK(&remote->vrings[i].work, serve_vring);
-	}
+	tandem_remote_init_vrings(remote);
 	INIT_WORK(&remote->follow, tandem_remote_follow);
 	remote->subdev = (struct rproc_subdev){ .start = start_vrings, .stop = stop_vrings };
 	rproc_add_subdev(remote->rproc, &remote->subdev);
@@ -230,7 +184,7 @@ static void remove_remotes(void)
 		rproc_del(remote->rproc);
 		tandem_mbox_put_channel(remote->chan);
 		cancel_work_sync(&remote->follow);
-		cancel_vrings(remote);
+		tandem_remote_cancel_vrings(remote);
 		rproc_free(remote->rproc);
 		platform_device_unregister(remote->pdev);
 		kfree(remote);

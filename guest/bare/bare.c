@@ -5,6 +5,8 @@
 
 #define APIC_BASE 0x1b
 #define X2APIC_SPURIOUS 0x80f
+#define X2APIC_TIMER 0x832
+#define TSC_DEADLINE_MODE (2 << 17)
 #define XAPIC_SPURIOUS 0xfee000f0
 #define ACPI_SLEEP_PORT 0x600
 #define ACPI_SLEEP_OFF 0x34
@@ -20,6 +22,17 @@ void set_handler(unsigned vector, void (*handler)(struct interrupt_frame *))
 	const uint64_t code_selector = 0x08, interrupt_gate = 0x8e;
 
 	idt[vector][0] = (at & 0xffff) | code_selector << 16 | interrupt_gate << 40 | (at >> 16) << 48;
+}
+
+static INTERRUPT void on_timer(struct interrupt_frame *frame)
+{
+	end_of_interrupt();
+}
+
+void set_up_timer(void)
+{
+	set_handler(TIMER_VECTOR, on_timer);
+	write_msr(X2APIC_TIMER, TSC_DEADLINE_MODE | TIMER_VECTOR);
 }
 
 void load_task_state(struct task_state *state, size_t size)

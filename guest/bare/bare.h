@@ -34,6 +34,8 @@ struct interrupt_frame;
 void guest_main(const void *boot_info);
 
 void set_handler(unsigned vector, void (*handler)(struct interrupt_frame *));
+/* Puts the local APIC's timer into TSC-deadline mode. Its interrupt only ends a halt. */
+void set_up_timer(void);
 /* Runs the handler of `vector` on a stack of its own, so that it works after an overflow. */
 void use_spare_stack(unsigned vector);
 /* Makes any access to the 4 KiB at `page` fault. It does nothing above 2 MiB. */

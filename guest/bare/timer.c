@@ -5,8 +5,6 @@
 
 #define KVM_CLOCK_MSR 0x4b564d01
 #define TSC_DEADLINE_MSR 0x6e0
-#define X2APIC_TIMER 0x832
-#define TSC_DEADLINE_MODE (2 << 17)
 
 /* KVM fills this in. Unlike the TSC, this clock stands still on every host while gdb stops the guest. */
 static volatile struct {
@@ -17,16 +15,10 @@ static volatile struct {
 	int8_t shift;
 } clock __attribute__((aligned(32)));
 
-static INTERRUPT void on_timer(struct interrupt_frame *frame)
-{
-	end_of_interrupt();
-}
-
 void start_clock(void)
 {
 	write_msr(KVM_CLOCK_MSR, (uintptr_t)&clock | 1);
-	set_handler(TIMER_VECTOR, on_timer);
-	write_msr(X2APIC_TIMER, TSC_DEADLINE_MODE | TIMER_VECTOR);
+	set_up_timer();
 }
 
 uint64_t nanoseconds(uint64_t ticks)

@@ -38,11 +38,6 @@ __asm__("on_protection_fault:\n"
 	".weak enter_fault; 2: mov $enter_fault, %eax; test %eax, %eax; pop %rax; jz 3f; push $13; jmp enter_fault\n"
 	"3: push $0; push $0; lidt (%rsp); ud2");
 
-static INTERRUPT void on_timer(struct interrupt_frame *frame)
-{
-	end_of_interrupt();
-}
-
 static void start(void)
 {
 	user_main();
@@ -51,16 +46,13 @@ static void start(void)
 
 void run_in_user_mode(void (*main)(void), bool takes_interrupts)
 {
-	const uint32_t x2apic_timer = 0x832, tsc_deadline_mode = 2 << 17;
-
 	user_main = main;
 	unmap_page(user_stack);
 	task_state.head.kernel_stack = (uintptr_t)kernel_stack + sizeof(kernel_stack);
 	task_state.head.forbidden_ports_at = sizeof(task_state.head);
 	load_task_state(&task_state.head, sizeof(task_state));
 	set_handler(PROTECTION_FAULT, on_protection_fault);
-	set_handler(TIMER_VECTOR, on_timer);
-	write_msr(x2apic_timer, tsc_deadline_mode | TIMER_VECTOR);
+	set_up_timer();
 	__asm__ volatile("push %0; push %1; push %2; push %3; push %4; iretq"
 			 :
 			 : "i"(USER_DATA), "r"(user_stack + sizeof(user_stack) - 8),

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde_aux::serde_introspection::serde_introspect;
+use tandem_spec::values::printable;
 use tandem_spec::{
     Error, ErrorKind, GdbAddress, GuestSpec, LinkSpec, ProcessSpec, Size, SystemSpec,
 };
@@ -230,11 +231,6 @@ impl<'a> Table<'a> {
         };
         Err(self.error_at(key, Error::config(why)))
     }
-}
-
-/// The start of `text`, with its control characters spelt out, so that it is safe on a terminal.
-fn printable(text: &str) -> String {
-    tandem_spec::values::spelt_out(text.chars().take(300))
 }
 
 fn count_paths_from(folder: &Path, guest: &mut GuestSpec) {

@@ -81,8 +81,9 @@ struct Boot {
 }
 
 impl Boot {
-    /// Whether the console has shown every message that matters, the lost ones too. Its count is held
-    /// against the whole log: under `quiet` it shows a flood of errors, yet no warning and no TAP.
+    /// Whether the console has shown at least as many lines as the log had, including its lost records.
+    /// It must match the whole log: under `quiet` a console can show many errors, and still leave out
+    /// warnings and TAP.
     fn console_is_whole(&self) -> bool {
         self.console.lines >= self.log.lines.saturating_add(self.lost_records)
     }
@@ -176,7 +177,7 @@ impl Findings {
     pub fn add_remote_crash(&mut self, headline: String, post_mortem: Vec<String>, console: &[u8]) {
         let console = String::from_utf8_lossy(console);
         let lines = console.lines().filter(|line| !line.is_empty());
-        let last = Vec::from_iter(lines.rev().take(10).map(crate::text::printable));
+        let last = Vec::from_iter(lines.rev().take(10).map(crate::text::log_line));
         let lines = post_mortem.into_iter().chain(last.into_iter().rev()).collect();
         self.ledger.add(Report { kind: FindingKind::RemoteCrash, headline, lines }, false);
     }

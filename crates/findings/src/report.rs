@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tandem_spec::FindingKind::{self, *};
 
-use crate::text::{leading_number, printable};
+use crate::text::{leading_number, log_line};
 
 /// A report of lockdep with a long chain has about 200.
 const MAX_LINES: usize = 400;
@@ -165,24 +165,24 @@ impl ReportScanner {
     pub(crate) fn feed(&mut self, line: &str) -> Option<Report> {
         self.has_grown = true;
         if line.starts_with(CUT_HERE) {
-            self.lead = vec![printable(line)];
+            self.lead = vec![log_line(line)];
             return self.open.take();
         }
         let is_in_oops = self.open.as_ref().is_some_and(|open| open.kind == Oops);
         if let Some(kind) = kind_of(line).filter(|_| !(is_in_oops && is_death(line))) {
             let message = self.open.take_if(|open| kind == Warning && open.is_message_of_warn());
             let mut lines = message.map_or_else(|| std::mem::take(&mut self.lead), |it| it.lines);
-            lines.push(printable(line));
-            return self.open.replace(Report { kind, headline: printable(line), lines });
+            lines.push(log_line(line));
+            return self.open.replace(Report { kind, headline: log_line(line), lines });
         }
         if let Some(open) = &mut self.open {
-            open.lines.push(printable(line));
+            open.lines.push(log_line(line));
             return self.open.take_if(|open| open.ends_with(line));
         }
         match self.lead.len() {
             0 => {}
             MAX_LEAD_LINES => self.lead.clear(),
-            _ => self.lead.push(printable(line)),
+            _ => self.lead.push(log_line(line)),
         }
         None
     }

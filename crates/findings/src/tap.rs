@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 use tandem_spec::{TestResult, TestStatus};
 
-use crate::text::{leading_number, printable};
+use crate::text::{leading_number, log_line};
 
 const MAX_DEPTH: usize = 8;
 const MAX_DIAGNOSTICS: usize = 30;
@@ -132,7 +132,7 @@ impl TapParser {
         if self.diagnostics.len() == MAX_DIAGNOSTICS {
             self.diagnostics.pop_front();
         }
-        self.diagnostics.push_back(printable(line));
+        self.diagnostics.push_back(log_line(line));
     }
 
     /// The innermost level, after opening one at `indent` if need be. None may be deeper.
@@ -262,7 +262,7 @@ fn split_directive(rest: &str) -> (&str, &str) {
 }
 
 fn short(text: &str) -> String {
-    printable(text.trim()).chars().take(LONGEST_NAME).collect()
+    log_line(text.trim()).chars().take(LONGEST_NAME).collect()
 }
 
 pub(crate) fn dotted<'a>(names: impl IntoIterator<Item = &'a str>) -> String {

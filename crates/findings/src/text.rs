@@ -4,7 +4,7 @@
 const LONGEST_LINE: usize = 1024;
 
 /// The start of `line`, with every control character but the tab spelt out.
-pub(crate) fn printable(line: &str) -> String {
+pub(crate) fn log_line(line: &str) -> String {
     let mut plain = String::new();
     for character in line.trim_end().chars() {
         if plain.len() >= LONGEST_LINE {

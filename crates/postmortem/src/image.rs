@@ -11,12 +11,12 @@ use gimli::{EndianArcSlice, LittleEndian};
 use object::read::elf::{ElfFile, ProgramHeader};
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tandem_spec::values::printable;
 
 use crate::paging::{AddressSpace, Mapping};
 
 /// A larger file gives no symbols, since it is read whole.
 const LARGEST_FILE: u64 = 1 << 30;
-const LONGEST_NAME: usize = 300;
 const MOST_INLINED: usize = 16;
 /// The variables that are looked up by name.
 const VARIABLES: [&str; 4] = ["last_fault", "LAST_FAULT", "linux_banner", "modules"];
@@ -195,10 +195,6 @@ impl Image {
             Some((mapping, bytes, offset))
         })
     }
-}
-
-pub(crate) fn printable(text: &str) -> String {
-    tandem_spec::values::spelt_out(text.chars().take(LONGEST_NAME))
 }
 
 fn version(file: &File) -> Option<SystemTime> {

@@ -2,8 +2,9 @@
 
 use object::LittleEndian;
 use object::elf::{STT_FUNC, Sym64};
+use tandem_spec::values::printable;
 
-use crate::image::{Image, printable};
+use crate::image::Image;
 use crate::paging::AddressSpace;
 
 /// Linux's modules lie above this, and vmlinux has no symbols for them.

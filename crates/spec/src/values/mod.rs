@@ -139,6 +139,11 @@ pub fn spelt_out(text: impl Iterator<Item = char>) -> String {
         .collect()
 }
 
+/// The start of untrusted `text`, [`spelt_out`], to be quoted in a message.
+pub fn printable(text: &str) -> String {
+    spelt_out(text.chars().take(300))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

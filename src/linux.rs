@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use tandem_linux::distribution::InstalledKernel;
-use tandem_linux::{KernelBuild, Progress, Silent, Workshop};
+use tandem_linux::{BuildContext, KernelBuild, Progress, Silent};
 use tandem_spec::{Error, GuestSpec};
 
 /// Builds Tandem's Linux guest and modules for it, as `tandem guest` does.
@@ -49,12 +49,12 @@ impl Linux {
 
     /// Returns the path of the bzImage.
     pub fn build(&self) -> Result<PathBuf, Error> {
-        self.0.build(&Workshop::new(&Silent)?)
+        self.0.build(&BuildContext::new(&Silent)?)
     }
 
     /// Builds the modules that the `Kbuild` file in `folder` names, and returns their paths.
     pub fn build_modules(&self, folder: impl AsRef<Path>) -> Result<Vec<PathBuf>, Error> {
-        Ok(self.0.build_modules(&Workshop::new(&Silent)?, folder.as_ref())?.0)
+        Ok(self.0.build_modules(&BuildContext::new(&Silent)?, folder.as_ref())?.0)
     }
 }
 
@@ -69,17 +69,17 @@ pub(crate) fn is_incomplete(guest: &GuestSpec) -> bool {
 /// Gives a guest without a kernel ours, and a distribution's kernel our initramfs.
 pub(crate) fn complete(guest: &mut GuestSpec, progress: &dyn Progress) -> Result<(), Error> {
     if let Some(kernel) = distribution_kernel(guest) {
-        guest.initrd = Some(kernel.guest_initramfs(&Workshop::new(progress)?)?);
+        guest.initrd = Some(kernel.guest_initramfs(&BuildContext::new(progress)?)?);
     } else if guest.kernel.is_none() {
-        let (usual, workshop) = (KernelBuild::default(), Workshop::new(progress)?);
+        let (usual, context) = (KernelBuild::default(), BuildContext::new(progress)?);
         let is_emulated =
             || tandem_machine::virtualization() == Ok(tandem_machine::Virtualization::Emulated);
-        if !usual.is_cached(&workshop)? && is_emulated() {
+        if !usual.is_cached(&context)? && is_emulated() {
             return Err(Error::config(
                 "Tandem's Linux is not built yet, which would take hours in an emulated host; run `tandem guest build` outside first",
             ));
         }
-        guest.kernel = Some(usual.build(&workshop)?);
+        guest.kernel = Some(usual.build(&context)?);
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use indicatif::HumanBytes;
-use tandem_linux::{Cache, Compression, KernelBuild, Workshop};
+use tandem_linux::{BuildContext, Cache, Compression, KernelBuild};
 use tandem_spec::status;
 
 use crate::progress::cancellable;
@@ -61,11 +61,11 @@ impl From<KernelOptions> for KernelBuild {
 pub fn main(action: Action) -> CommandResult {
     match action {
         Action::Build(kernel) => cancellable(|waiting| {
-            print_paths(&[KernelBuild::from(kernel).build(&Workshop::new(waiting)?)?])
+            print_paths(&[KernelBuild::from(kernel).build(&BuildContext::new(waiting)?)?])
         }),
         Action::Module { folder, kernel } => cancellable(|waiting| {
             let (modules, warnings) =
-                KernelBuild::from(kernel).build_modules(&Workshop::new(waiting)?, &folder)?;
+                KernelBuild::from(kernel).build_modules(&BuildContext::new(waiting)?, &folder)?;
             stdio::write_errors(warnings);
             print_paths(&modules)
         }),

@@ -79,7 +79,7 @@ impl Progress for Waiting {
         }
     }
 
-    fn go_on(&self) -> Result<(), Error> {
+    fn check_cancelled(&self) -> Result<(), Error> {
         self.signal.set(self.signal.get().or_else(|| self.signals.take()));
         match self.signal.get() {
             Some(signal) => Err(Error::new(

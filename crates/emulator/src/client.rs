@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::SigSet;
-use tandem_linux::{Progress, Workshop};
+use tandem_linux::{BuildContext, Progress};
 use tandem_os::Context;
 use tandem_spec::{Error, ErrorKind};
 
@@ -44,8 +44,8 @@ enum Admission {
 impl EmulatedHost {
     /// Starts a host for any one command.
     pub fn private(progress: &dyn Progress) -> Result<Self, Error> {
-        let workshop = Workshop::new(progress)?;
-        let machine = Machine::prepare(&workshop, Qemu::choose(&workshop, false)?, false)?;
+        let context = BuildContext::new(progress)?;
+        let machine = Machine::prepare(&context, Qemu::choose(&context, false)?, false)?;
         match Self::ask(start_server(&machine)?, &join_request(&[], false)?, progress)? {
             Admission::Member(host) => Ok(host),
             _ => Err(failure("the emulated host's server has ended at its start")),
@@ -77,9 +77,9 @@ impl EmulatedHost {
             let server = match servers_of(sockets).next() {
                 Some(server) => server,
                 None => {
-                    let workshop = Workshop::new(progress)?;
-                    let qemu = Qemu::choose(&workshop, for_gdb)?;
-                    start_server(&Machine::prepare(&workshop, qemu, true)?)?
+                    let context = BuildContext::new(progress)?;
+                    let qemu = Qemu::choose(&context, for_gdb)?;
+                    start_server(&Machine::prepare(&context, qemu, true)?)?
                 }
             };
             match Self::ask(server, &request, progress)? {
@@ -240,7 +240,7 @@ fn await_answer(
 ) -> Result<(), Error> {
     let started = Instant::now();
     while poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], 25u8).unwrap_or(0) == 0 {
-        progress.go_on()?;
+        progress.check_cancelled()?;
         if started.elapsed() > limit {
             return Err(failure(format!("the emulated host has not answered in {limit:?}")));
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde::{Deserialize, Serialize};
-use tandem_linux::Workshop;
+use tandem_linux::BuildContext;
 use tandem_linux::tools::{self, Tool};
 use tandem_spec::Error;
 
@@ -26,7 +26,7 @@ pub(crate) struct Qemu {
 impl Qemu {
     /// The one that the user has named, or else that on the PATH. With `for_gdb`, a newer one takes
     /// the place of that where one is to be had.
-    pub(crate) fn choose(workshop: &Workshop, for_gdb: bool) -> Result<Self, Error> {
+    pub(crate) fn choose(context: &BuildContext, for_gdb: bool) -> Result<Self, Error> {
         if let Some(program) = std::env::var_os("TANDEM_HOST_QEMU").filter(|it| !it.is_empty()) {
             let named = Self { program, firmware: Vec::new() };
             return named.version().map(|_| named).map_err(|it| it.about("TANDEM_HOST_QEMU"));
@@ -36,14 +36,14 @@ impl Qemu {
         if !for_gdb || !installed.version()?.starts_with(OLD_RELEASE.1) {
             return Ok(installed);
         }
-        let newer = workshop.backports("qemu", OLD_RELEASE.0, &BACKPORTS).and_then(|folder| {
+        let newer = context.backports("qemu", OLD_RELEASE.0, &BACKPORTS).and_then(|folder| {
             let newer = folder.map(Self::unpacked_in);
             // It runs with the libraries of the installed one, which may not be all that it needs.
             newer.map(|it| it.version().map(|_| it)).transpose()
         });
         newer.map(|it| it.unwrap_or(installed.clone())).or_else(|error| {
-            workshop.progress().go_on()?;
-            workshop.progress().step(&format!("going on without debug registers: {error}"));
+            context.progress().check_cancelled()?;
+            context.progress().step(&format!("going on without debug registers: {error}"));
             Ok(installed)
         })
     }

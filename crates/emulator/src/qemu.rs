@@ -8,7 +8,7 @@ use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 use tandem_linux::distribution::InstalledKernel;
-use tandem_linux::{KernelBuild, Workshop};
+use tandem_linux::{BuildContext, KernelBuild};
 use tandem_os::Context;
 use tandem_spec::{Error, values};
 
@@ -39,19 +39,23 @@ fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<
 
 impl Machine {
     /// Fetches or builds what it boots from, unless the cache has that.
-    pub(crate) fn prepare(workshop: &Workshop, qemu: Qemu, is_shared: bool) -> Result<Self, Error> {
+    pub(crate) fn prepare(
+        context: &BuildContext,
+        qemu: Qemu,
+        is_shared: bool,
+    ) -> Result<Self, Error> {
         let memory = variable("TANDEM_HOST_MEMORY", values::memory_size)?.unwrap_or(4 << 30);
         let swap_reads = variable("TANDEM_HOST_SWAP", |it| {
             it.trim().parse().map_err(|_| format!("{it:?} is not a number of reads a second"))
         })?;
-        let kernel = kernel(workshop)?;
+        let kernel = kernel(context)?;
         let installed = InstalledKernel::at(&kernel).ok_or_else(|| {
             failure(format!(
                 "the emulated host's kernel {} is no bzImage that can be read",
                 kernel.display()
             ))
         })?;
-        let initramfs = installed.host_initramfs(workshop, &SCRIPTS, &MODULES)?.into();
+        let initramfs = installed.host_initramfs(context, &SCRIPTS, &MODULES)?.into();
         let kernel = std::path::absolute(kernel).context("find the kernel")?.into();
         Ok(Self { qemu, kernel, initramfs, memory, swap_reads, is_shared })
     }
@@ -91,14 +95,14 @@ impl Machine {
     }
 }
 
-fn kernel(workshop: &Workshop) -> Result<PathBuf, Error> {
+fn kernel(context: &BuildContext) -> Result<PathBuf, Error> {
     if let Some(named) = std::env::var_os("TANDEM_HOST_KERNEL").filter(|it| !it.is_empty()) {
         return Ok(named.into());
     }
     let own = KernelBuild { is_host: true, ..KernelBuild::default() };
-    if !own.is_cached(workshop)?
+    if !own.is_cached(context)?
         && let Some(package) =
-            workshop.package("linux-amd64", &["linux-image-6.12-amd64", "linux-image-amd64"])?
+            context.package("linux-amd64", &["linux-image-6.12-amd64", "linux-image-amd64"])?
     {
         let mut files = package.join("boot").read_dir().into_iter().flatten().flatten();
         let image = files.find(|it| it.file_name().as_encoded_bytes().starts_with(b"vmlinuz-"));
@@ -106,5 +110,5 @@ fn kernel(workshop: &Workshop) -> Result<PathBuf, Error> {
             .map(|it| it.path())
             .ok_or_else(|| failure(format!("{} has no kernel", package.display())));
     }
-    own.build(workshop)
+    own.build(context)
 }

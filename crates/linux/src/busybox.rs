@@ -7,10 +7,10 @@ use tandem_spec::Error;
 
 use crate::cache::Cache;
 use crate::config::Settings;
+use crate::context::{BuildContext, Job};
 use crate::files::{self, failure};
 use crate::sources::BUSYBOX;
 use crate::tools;
-use crate::workshop::{Job, Workshop};
 
 /// Laid over busybox's defaults. Its small modprobe takes no parameters from the kernel's command
 /// line, and its tc does not compile with the headers of Linux 6.8 or later.
@@ -20,7 +20,7 @@ CONFIG_MODPROBE_SMALL=n
 CONFIG_TC=n
 ";
 
-impl Workshop<'_> {
+impl BuildContext<'_> {
     /// The installed one if it is static, or else the distribution's, or else one built here.
     pub(crate) fn busybox(&self) -> Result<PathBuf, Error> {
         if !BUSYBOX.is_overridden() {

@@ -96,7 +96,8 @@ impl Cache {
         let entries = self.0.read_dir().into_iter().flatten().flatten();
         let folders = entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir()));
         let mut names = Vec::from_iter(folders.flat_map(|it| it.file_name().into_string()));
-        // A source package has a folder of that name too, but no lock of ours for what it holds.
+        // `TANDEM_CACHE` may name a source package, whose own `debian` folder must not be removed.
+        // The folder is ours only if we have a lock file for a package in it.
         let mut locks = files::below(&self.0.join("locks"));
         if !locks.any(|it| {
             it.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"debian-"))
@@ -140,6 +141,6 @@ fn about(name: &str) -> Option<&'static str> {
     KINDS.iter().find(|it| it.0 == kind && is_key).map(|it| it.1)
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
+use tandem_spec::values::printable;
 
 /// The last word on each option: its value as `.config` spells it, or `None` for off.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -64,10 +65,6 @@ impl Settings {
 
 fn line(name: &str, value: Option<&str>) -> String {
     value.map_or_else(|| format!("# {name} is not set"), |value| format!("{name}={value}"))
-}
-
-fn printable(line: &str) -> String {
-    line.chars().take(200).map(|it| if it.is_control() { ' ' } else { it }).collect()
 }
 
 #[cfg(test)]

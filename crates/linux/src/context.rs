@@ -27,7 +27,7 @@ pub trait Progress {
     fn compiled(&self, _done: u64, _total: u64) {}
 
     /// Called often. An error cancels the build.
-    fn go_on(&self) -> Result<(), Error> {
+    fn check_cancelled(&self) -> Result<(), Error> {
         Ok(())
     }
 }
@@ -38,7 +38,7 @@ pub struct Silent;
 impl Progress for Silent {}
 
 /// The cache, and whoever follows the work in it.
-pub struct Workshop<'a> {
+pub struct BuildContext<'a> {
     pub(crate) cache: Cache,
     pub(crate) progress: &'a dyn Progress,
 }
@@ -52,7 +52,7 @@ pub(crate) struct Job<'a> {
     log: PathBuf,
 }
 
-impl<'a> Workshop<'a> {
+impl<'a> BuildContext<'a> {
     /// In the user's cache.
     pub fn new(progress: &'a dyn Progress) -> Result<Self, Error> {
         Ok(Self { cache: Cache::of_user()?, progress })
@@ -69,7 +69,7 @@ impl<'a> Workshop<'a> {
         for ticks in 0.. {
             match in_use.try_lock_shared().and_then(|()| lock.try_lock()) {
                 Ok(()) => break,
-                Err(TryLockError::WouldBlock) => self.progress.go_on()?,
+                Err(TryLockError::WouldBlock) => self.progress.check_cancelled()?,
                 Err(TryLockError::Error(error)) => Err(cannot("lock", self.cache.path())(error))?,
             }
             if ticks == 40 {
@@ -145,7 +145,7 @@ impl Job<'_> {
             if let Some(status) = child.try_wait().map_err(cannot("wait for", &program))? {
                 break status;
             }
-            if let Err(cancelled) = self.progress.go_on() {
+            if let Err(cancelled) = self.progress.check_cancelled() {
                 // At this signal, make removes the files that are half written.
                 let _ = killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGTERM);
                 let _ = child.wait();
@@ -192,10 +192,11 @@ mod tests {
     fn two_at_once_share_one_build() {
         let (folder, builds) = (tempfile::tempdir().unwrap(), AtomicU32::new(0));
         let get = || {
-            let workshop = Workshop { cache: Cache::at(folder.path()).unwrap(), progress: &Silent };
-            let entry = workshop.entry(NAME, |job, new| {
+            let context =
+                BuildContext { cache: Cache::at(folder.path()).unwrap(), progress: &Silent };
+            let entry = context.entry(NAME, |job, new| {
                 builds.fetch_add(1, Ordering::Relaxed);
-                assert!(workshop.cache.remove(&[]).unwrap_err().to_string().contains("a build is"));
+                assert!(context.cache.remove(&[]).unwrap_err().to_string().contains("a build is"));
                 job.run(Command::new("touch").arg(new.join("made"))).map(drop)
             });
             assert!(entry.unwrap().join("made").exists());
@@ -208,18 +209,19 @@ mod tests {
     fn a_cancelled_build_leaves_nothing() {
         struct CancelAt(PathBuf);
         impl Progress for CancelAt {
-            fn go_on(&self) -> Result<(), Error> {
+            fn check_cancelled(&self) -> Result<(), Error> {
                 if self.0.exists() { Err(failure("cancelled")) } else { Ok(()) }
             }
         }
         let folder = tempfile::tempdir().unwrap();
         let progress = CancelAt(folder.path().join(NAME).with_extension("new").join("half"));
-        let workshop = Workshop { cache: Cache::at(folder.path()).unwrap(), progress: &progress };
-        let error = workshop.entry(NAME, |job, new| {
+        let context =
+            BuildContext { cache: Cache::at(folder.path()).unwrap(), progress: &progress };
+        let error = context.entry(NAME, |job, new| {
             job.run(Command::new("sh").args(["-c", "touch half; sleep 1000"]).current_dir(new))
                 .map(drop)
         });
         assert_eq!(error, Err(failure("cancelled")));
-        assert!(workshop.cache.entries().is_empty());
+        assert!(context.cache.entries().is_empty());
     }
 }

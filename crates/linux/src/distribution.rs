@@ -10,11 +10,11 @@ use std::process::Command;
 use tandem_spec::Error;
 
 use crate::cache::{ABOUT, Cache};
+use crate::context::{BuildContext, Job};
 use crate::embedded;
 use crate::files::{self, cannot};
 use crate::initramfs::Archive;
 use crate::tools::{self, Tool};
-use crate::workshop::{Job, Workshop};
 
 const INITRAMFS: &str = "initramfs.cpio";
 const GUEST_MODULES: [&str; 6] =
@@ -76,14 +76,12 @@ impl InstalledKernel {
     }
 
     /// Tandem's initramfs for a guest with this kernel.
-    pub fn guest_initramfs(&self, workshop: &Workshop) -> Result<PathBuf, Error> {
+    pub fn guest_initramfs(&self, context: &BuildContext) -> Result<PathBuf, Error> {
         let name = self.entry_name("initramfs", embedded::fingerprint())?;
-        let entry = workshop.entry(&name, |job, folder| {
-            workshop
-                .progress
-                .step(&format!("making an initramfs for Linux {}, once", self.release));
+        let entry = context.entry(&name, |job, folder| {
+            context.progress.step(&format!("making an initramfs for Linux {}, once", self.release));
             let scratch = folder.join("scratch");
-            let root = workshop.guest_root(job, &scratch)?;
+            let root = context.guest_root(job, &scratch)?;
             files::remove_folder(&scratch)?;
             files::write(&folder.join(ABOUT), format!("an initramfs for Linux {}", self.release))?;
             self.pack(job, root, &GUEST_MODULES, folder)
@@ -94,14 +92,14 @@ impl InstalledKernel {
     /// An initramfs of busybox, these `scripts` by their names, and `modules`.
     pub fn host_initramfs(
         &self,
-        workshop: &Workshop,
+        context: &BuildContext,
         scripts: &[(&str, &str)],
         modules: &[&str],
     ) -> Result<PathBuf, Error> {
         let inputs = scripts.iter().map(|it| it.1).chain(modules.iter().copied());
         let name = self.entry_name("host", inputs.map(str::as_bytes))?;
-        let entry = workshop.entry(&name, |job, folder| {
-            let mut root = Archive::with_busybox(&workshop.busybox()?)?;
+        let entry = context.entry(&name, |job, folder| {
+            let mut root = Archive::with_busybox(&context.busybox()?)?;
             scripts.iter().for_each(|&(name, text)| root.add_program(name, text));
             self.pack(job, root, modules, folder)
         });
@@ -184,7 +182,7 @@ impl Loader<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::workshop::Silent;
+    use crate::context::Silent;
 
     #[test]
     fn modules_come_after_those_that_they_need_whatever_their_compression() {
@@ -214,8 +212,8 @@ mod tests {
 
         assert!(InstalledKernel::of_distribution(&boot.join("bzImage")).is_none());
         let kernel = InstalledKernel::of_distribution(&boot.join("vmlinuz-6.1-x")).unwrap();
-        let workshop = Workshop { cache: Cache::at(folder.path()).unwrap(), progress: &Silent };
-        kernel.pack(&workshop.begin("test").unwrap(), Archive::default(), &["top"], &boot).unwrap();
+        let context = BuildContext { cache: Cache::at(folder.path()).unwrap(), progress: &Silent };
+        kernel.pack(&context.begin("test").unwrap(), Archive::default(), &["top"], &boot).unwrap();
         let archive = files::read_text(&boot.join(INITRAMFS)).unwrap();
         let names = archive.split("first/").skip(1).flat_map(|it| it.split('\0').next());
         assert_eq!(Vec::from_iter(names), ["10-low.ko", "11-mid_dle.ko", "12-top.ko"]);

@@ -8,8 +8,8 @@ use std::process::Command;
 use cpio::newc;
 use tandem_spec::Error;
 
+use crate::context::{BuildContext, Job};
 use crate::files::{self, cannot};
-use crate::workshop::{Job, Workshop};
 use crate::{embedded, tools};
 
 const FOLDER: u32 = 0o040_000;
@@ -65,7 +65,7 @@ impl Archive {
     }
 }
 
-impl Workshop<'_> {
+impl BuildContext<'_> {
     /// A guest's root, without kernel modules. Its programs are compiled in `scratch`.
     pub(crate) fn guest_root(&self, job: &Job, scratch: &Path) -> Result<Archive, Error> {
         tools::require("build the guest's programs", [tools::GCC, tools::STATIC_LIBC])?;

@@ -1,58 +1,21 @@
-//! Builds the guest's kernel, our modules and the initramfs into one image.
+//! Which kernel to build, its name in the cache, and the order of its build's steps.
 
-use std::cell::Cell;
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::str::FromStr;
 
-use tandem_spec::{Error, values};
+use tandem_spec::Error;
 
 use crate::cache::{ABOUT, Cache};
+use crate::compression::Compression;
 use crate::config::Settings;
+use crate::context::{BuildContext, replace};
 use crate::embedded;
 use crate::files::{self, cannot, failure};
-use crate::module_symbols;
+use crate::kbuild::{Objects, assignment, check_for_make};
 use crate::sources::LINUX;
 use crate::tools::{self, Tool};
-use crate::workshop::{Job, Workshop, replace};
 
 const IMAGE: &str = "bzImage";
-/// About how many files our configuration compiles.
-const USUAL_FILES: u64 = 1200;
-
-/// How the kernel in a bzImage is compressed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the names say it all")]
-pub enum Compression {
-    Gzip,
-    Xz,
-    /// Boots soonest.
-    #[default]
-    Lz4,
-    Zstd,
-}
-
-const COMPRESSIONS: [(&str, Compression); 4] = [
-    ("gzip", Compression::Gzip),
-    ("xz", Compression::Xz),
-    ("lz4", Compression::Lz4),
-    ("zstd", Compression::Zstd),
-];
-
-impl FromStr for Compression {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        values::choice(text, &COMPRESSIONS)
-    }
-}
-
-impl Compression {
-    fn name(self) -> &'static str {
-        COMPRESSIONS[self as usize].0
-    }
-}
 
 /// Which kernel to build. The default is the guest that Tandem uses when none is named.
 #[derive(Clone, Debug, Default)]
@@ -83,23 +46,23 @@ struct Recipe<'a> {
 
 impl KernelBuild {
     /// Whether [`Self::build`] would return at once.
-    pub fn is_cached(&self, workshop: &Workshop) -> Result<bool, Error> {
-        Ok(self.tree.is_none() && workshop.cache.path().join(self.recipe()?.name).exists())
+    pub fn is_cached(&self, context: &BuildContext) -> Result<bool, Error> {
+        Ok(self.tree.is_none() && context.cache.path().join(self.recipe()?.name).exists())
     }
 
     /// Returns the bzImage, and builds it first unless the cache has it.
-    pub fn build(&self, workshop: &Workshop) -> Result<PathBuf, Error> {
+    pub fn build(&self, context: &BuildContext) -> Result<PathBuf, Error> {
         let recipe = self.recipe()?;
-        let guest = workshop.cache.path().join(&recipe.name);
+        let guest = context.cache.path().join(&recipe.name);
         // Only make can tell whether a tree of the user's own has changed.
-        recipe.make_unless(workshop, || self.tree.is_none() && guest.exists())?;
+        recipe.make_unless(context, || self.tree.is_none() && guest.exists())?;
         Ok(guest.join(IMAGE))
     }
 
     /// Builds the modules in `folder` for this kernel. Returns them, and the compiler's warnings.
     pub fn build_modules(
         &self,
-        workshop: &Workshop,
+        context: &BuildContext,
         folder: &Path,
     ) -> Result<(Vec<PathBuf>, String), Error> {
         let folder = folder.canonicalize().map_err(cannot("build the modules in", folder))?;
@@ -111,13 +74,12 @@ impl KernelBuild {
             )));
         }
         let recipe = self.recipe()?;
-        let guest = workshop.cache.path().join(&recipe.name);
+        let guest = context.cache.path().join(&recipe.name);
         let has_objects = || guest.join("build/source/Kbuild").exists();
-        recipe.make_unless(workshop, || self.tree.is_none() && has_objects())?;
+        recipe.make_unless(context, || self.tree.is_none() && has_objects())?;
         tools::require("build a module", [tools::GCC, tools::MAKE])?;
 
-        let job =
-            workshop.begin(&Cache::name("module", [folder.as_os_str().as_encoded_bytes()]))?;
+        let job = context.begin(&Cache::name("module", [folder.as_os_str().as_encoded_bytes()]))?;
         let mut make = tools::make(&guest.join("build"));
         make.args(["-s", "modules"]).arg(assignment("M=", &folder));
         make.arg(assignment("KBUILD_EXTRA_SYMBOLS=", &guest.join("Module.symvers")));
@@ -166,16 +128,16 @@ impl KernelBuild {
 }
 
 impl Recipe<'_> {
-    fn make_unless(&self, workshop: &Workshop, is_done: impl Fn() -> bool) -> Result<(), Error> {
+    fn make_unless(&self, context: &BuildContext, is_done: impl Fn() -> bool) -> Result<(), Error> {
         if is_done() {
             return Ok(());
         }
-        let _guest = workshop.begin(&self.name)?;
+        let _guest = context.begin(&self.name)?;
         // Whoever held the lock may have built it.
         if is_done() {
             return Ok(());
         }
-        check_for_make(workshop.cache.path())
+        check_for_make(context.cache.path())
             .map_err(|error| error.followed_by("; TANDEM_CACHE can name another folder"))?;
         let compressor = match self.build.compression {
             Compression::Xz => tools::XZ,
@@ -187,8 +149,8 @@ impl Recipe<'_> {
             tools::FOR_KERNEL.into_iter().chain([compressor]).chain(unpacker),
         )?;
         // It is fetched now, so that a failure comes before the long part.
-        workshop.busybox()?;
-        let tree = self.own_tree.clone().map_or_else(|| workshop.linux_source(), Ok)?;
+        context.busybox()?;
+        let tree = self.own_tree.clone().map_or_else(|| context.linux_source(), Ok)?;
         check_for_make(&tree)?;
 
         let compiler =
@@ -198,12 +160,12 @@ impl Recipe<'_> {
             "kernel",
             [tree.as_os_str().as_encoded_bytes(), &compiler.stdout, text.as_bytes()],
         );
-        let (job, folder) = (workshop.begin(&name)?, workshop.cache.path().join(&name));
-        let objects = Objects { workshop, job, tree, folder };
-        objects.configure(self)?;
+        let (job, folder) = (context.begin(&name)?, context.cache.path().join(&name));
+        let objects = Objects { context, job, tree, folder };
+        objects.configure(&self.settings, &self.required)?;
         objects.compile()?;
         let release = objects.link(self.build.compression)?;
-        replace(&workshop.cache.path().join(&self.name), |guest| {
+        replace(&context.cache.path().join(&self.name), |guest| {
             for file in
                 ["arch/x86/boot/bzImage", "vmlinux", "initramfs.cpio", "tandem/Module.symvers"]
             {
@@ -228,124 +190,5 @@ impl Recipe<'_> {
         let inputs = self.own_tree.iter().chain(&self.build.fragments);
         about.extend(inputs.map(|path| format!(", {}", path.display())));
         about
-    }
-}
-
-/// A kernel's build folder, locked. A build that was interrupted goes on in it.
-struct Objects<'a> {
-    workshop: &'a Workshop<'a>,
-    job: Job<'a>,
-    tree: PathBuf,
-    folder: PathBuf,
-}
-
-impl Objects<'_> {
-    fn make(&self) -> Command {
-        let mut make = tools::make(&self.tree);
-        make.arg(assignment("O=", &self.folder))
-            .args(["KBUILD_BUILD_USER=tandem", "KBUILD_BUILD_HOST=tandem"]);
-        make
-    }
-
-    fn configure(&self, recipe: &Recipe) -> Result<(), Error> {
-        let (file, mark) = (self.folder.join(".config"), self.folder.join("configured"));
-        if mark.exists() {
-            // The user's tree may have new options since.
-            return self.job.run(self.make().arg("olddefconfig")).map(drop);
-        }
-        self.workshop.progress.step("configuring Linux");
-        files::make_folder(&self.folder)?;
-        self.job.run(self.make().arg("tinyconfig"))?;
-        files::write(&file, files::read_text(&file)? + &recipe.settings.text())?;
-        self.job.run(self.make().arg("olddefconfig"))?;
-        let mut result = Settings::default();
-        result.add(&files::read_text(&file)?).map_err(failure)?;
-        match &recipe.required.missing_from(&result)[..] {
-            [] => files::write(&mark, ""),
-            dropped => Err(failure(format!(
-                "this kernel does not take the settings: {}",
-                dropped.join(" ")
-            ))),
-        }
-    }
-
-    fn compile(&self) -> Result<(), Error> {
-        let initramfs = self.folder.join("initramfs.cpio");
-        // The kernel needs some initramfs to link, and the real one needs the kernel's modules.
-        files::write(&initramfs, "")?;
-        self.job.run(self.make().arg("modules_prepare"))?;
-        module_symbols::zero_section_addresses(&self.folder)?;
-        let is_object = |path: &PathBuf| path.extension() == Some("o".as_ref());
-        let (before, has_begun) =
-            (files::below(&self.folder).filter(is_object).count() as u64, Cell::new(false));
-        let compiled = |count| {
-            if !has_begun.replace(true) {
-                self.workshop.progress.step("building Linux");
-            }
-            self.workshop.progress.compiled(count, USUAL_FILES.saturating_sub(before));
-        };
-        self.job.run_counting(self.make().args(["vmlinux", "modules"]), compiled).map(drop)
-    }
-
-    /// Builds our modules and the initramfs, and then the image. Returns the kernel's release.
-    fn link(&self, compression: Compression) -> Result<String, Error> {
-        self.workshop.progress.step("building Tandem's modules, and linking the image");
-        let (ours, job) = (self.folder.join("tandem"), &self.job);
-        files::make_empty_folder(&ours)?;
-        embedded::extract(&["linux", "include"], &ours)?;
-        job.run(self.make().arg(assignment("M=", &ours)).arg("modules"))?;
-
-        let release = files::read_text(&self.folder.join("include/config/kernel.release"))?;
-        let (release, stage) = (release.trim(), ours.join("rootfs"));
-        let modules = Vec::from_iter(
-            files::below(&self.folder).filter(|it| it.extension() == Some("ko".as_ref())),
-        );
-        let installed = stage.join("lib/modules").join(release);
-        files::make_folder(&installed)?;
-        // The modules in the build folder keep their debug information.
-        for module in modules {
-            job.run(
-                Command::new("strip")
-                    .arg("--strip-debug")
-                    .arg(files::copy_into(&module, &installed)?),
-            )?;
-        }
-        job.run(
-            Command::new(self.workshop.busybox()?).args(["depmod", "-b"]).arg(&stage).arg(release),
-        )?;
-        let mut root = self.workshop.guest_root(job, &ours.join("programs"))?;
-        for file in files::below(&stage) {
-            root.add_file(file.strip_prefix(&stage).unwrap_or(&file), files::read(&file)?);
-        }
-        root.write(&self.folder.join("initramfs.cpio"))?;
-
-        let mut config = Command::new(self.tree.join("scripts/config"));
-        config.current_dir(&self.folder);
-        for (name, each) in COMPRESSIONS {
-            let switch = if each == compression { "--enable" } else { "--disable" };
-            config.args([switch, &format!("KERNEL_{name}")]);
-        }
-        job.run(&mut config)?;
-        job.run(self.make().args(["olddefconfig", "bzImage"]))?;
-        if files::read_text(&self.folder.join(".config"))?.contains("\nCONFIG_GDB_SCRIPTS=y") {
-            job.run(self.make().arg("scripts_gdb"))?;
-            module_symbols::list_init_and_exit_code(&self.folder)?;
-        }
-        Ok(release.into())
-    }
-}
-
-fn assignment(start: &str, path: &Path) -> OsString {
-    OsString::from_iter([start.as_ref(), path.as_os_str()])
-}
-
-/// Linux's makefiles put paths into shell commands as they are.
-fn check_for_make(path: &Path) -> Result<(), Error> {
-    let is_plain = |it: &char| it.is_alphanumeric() || "/._-+@~".contains(*it);
-    match path.to_string_lossy().chars().find(|it| !is_plain(it)) {
-        Some(odd) => Err(failure(format!(
-            "Linux cannot be built in {path:?}, since its makefiles take no {odd:?} in a path"
-        ))),
-        None => Ok(()),
     }
 }

@@ -8,19 +8,24 @@
 // A module imports only from those that are listed after it. tests/layers.rs checks that.
 mod kernel;
 
+mod kbuild;
+
 mod module_symbols;
 
 pub mod distribution;
 
-pub mod initramfs;
+mod initramfs;
 
 mod busybox;
 
 mod sources;
 
-mod workshop;
+mod apt;
+
+mod context;
 
 mod cache;
+mod compression;
 pub mod config;
 mod embedded;
 pub mod tools;
@@ -28,5 +33,6 @@ pub mod tools;
 mod files;
 
 pub use cache::{Cache, CacheEntry};
-pub use kernel::{Compression, KernelBuild};
-pub use workshop::{Progress, Silent, Workshop};
+pub use compression::Compression;
+pub use context::{BuildContext, Progress, Silent};
+pub use kernel::KernelBuild;

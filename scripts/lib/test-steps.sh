@@ -11,12 +11,16 @@ linux_tests() { in_host cargo test --locked --test "$1" -- --include-ignored "${
 smoke() { cargo test --locked --bench suite -- --smoke --out "$results/bench-$1" "${@:2}"; }
 
 step_lints() {
-    local templates=crates/templates/embedded
+    local feature templates=crates/templates/embedded
     cargo fmt --all --check
     rustfmt --check --edition 2024 tests/guest/firmware.rs $templates/rust/{build,src/main}.rs
     cargo clippy --locked --quiet --all-targets -- -D warnings
     cargo clippy --locked --quiet --package tandem-fuzz --features libfuzzer --examples -- -D warnings
-    cargo clippy --locked --quiet --no-default-features -- -D warnings
+    # Only this package, since the fuzzer's would turn `system` on.
+    for feature in '' boot-cache diagnostics gdb linux rpmsg system; do
+        cargo clippy --locked --quiet --package tandem-vmm --no-default-features --features "$feature" \
+            -- -D warnings
+    done
     RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --quiet
     shellcheck -x .ci/run scripts/lib/* scripts/[!l]* guest/rootfs/init guest/rootfs/bin/* \
         crates/emulator/src/{init,finish} $templates/*/test.sh

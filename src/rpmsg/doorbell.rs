@@ -10,8 +10,7 @@ use crate::event::Event;
 use crate::ivshmem::IvshmemPeer;
 use crate::peer::HostPeer;
 
-/// `TANDEM_RPMSG_CHANNEL` in tandem_regs.h.
-const CHANNEL: usize = 7;
+const CHANNEL: usize = tandem_rpmsg::CHANNEL as usize;
 /// Zephyr's samples set the status without a doorbell, and ring a peer by a guess at its ID.
 const ZEPHYR_POLL: Duration = Duration::from_millis(2);
 

@@ -4,21 +4,19 @@
 //!
 //! This crate is internal to `tandem-vmm` and has no stable interface.
 
+// A module imports only from those that are listed after it.
+mod corruption;
 mod registers;
+
 mod rings;
+
+mod services;
+mod table;
+
 mod vring;
 
-pub use registers::RegisterChecker;
-pub use rings::{RPMSG_CHANNEL, Rings};
-use tandem_spec::FindingKind;
+mod mistake;
 
-/// Something that a guest has done wrong.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mistake {
-    /// The kind of its finding.
-    pub kind: FindingKind,
-    /// The same each time that a driver repeats the mistake.
-    pub message: String,
-    /// The values of this one time, if they tell more.
-    pub detail: Option<String>,
-}
+pub use mistake::Mistake;
+pub use registers::RegisterChecker;
+pub use rings::Rings;

@@ -2,20 +2,19 @@
 
 use std::collections::BTreeSet;
 
+use tandem_devices::mailbox::{DOORBELL_BAR, MSIX_BAR, PLAIN_WORD, PORT_DOORBELL_BAR, WORD_PAGE};
 use tandem_devices::observer::{Access, Source, Step};
 use tandem_link::{CHANNELS, Event};
 use tandem_spec::FindingKind;
 
-use crate::Mistake;
-
-/// Where the words begin in a mailbox's BAR 5.
-const WORD_PAGE: u64 = 0x1000;
+use crate::mistake::Mistake;
 
 #[derive(Clone, Copy, Default)]
 struct Channel {
     /// The last word that the guest wrote, until the peer acknowledges it.
     untaken: Option<u32>,
-    /// No fewer than the acknowledgements that the guest may still give. A held signal counts twice.
+    /// An upper bound on the acknowledgements that the guest may still give. It is not exact,
+    /// because a signal that is held and then delivered is counted both times.
     arrivals: u64,
     awaits_acknowledgement: bool,
     is_polled: bool,
@@ -88,9 +87,11 @@ impl RegisterChecker {
     }
 
     fn write(&mut self, channel: usize, word: u32) -> Option<Mistake> {
-        // A 1 is the plain doorbell, and doorbells may merge.
-        let lost =
-            self.channels[channel].untaken.replace(word).filter(|&old| (old, word) != (1, 1))?;
+        // The plain word is only a doorbell, and doorbells may merge.
+        let lost = self.channels[channel]
+            .untaken
+            .replace(word)
+            .filter(|&old| (old, word) != (PLAIN_WORD, PLAIN_WORD))?;
         Some(Mistake {
             kind: FindingKind::Overrun,
             message: format!(
@@ -133,10 +134,10 @@ fn mistake(kind: FindingKind, message: String) -> Mistake {
 fn bad_access(access: Access) -> Mistake {
     let Access { bar, offset, width, is_write } = access;
     let why = match (bar, is_write) {
-        (1, _) => "the MSI-X table takes only aligned writes of 4 or 8 bytes",
+        (MSIX_BAR, _) => "the MSI-X table takes only aligned writes of 4 or 8 bytes",
         _ if width != 4 || offset % 4 != 0 => "registers take only aligned accesses of 4 bytes",
-        (5, true) if offset >= WORD_PAGE => "a side can write only its own words",
-        (4 | 5, true) => {
+        (DOORBELL_BAR, true) if offset >= WORD_PAGE => "a side can write only its own words",
+        (PORT_DOORBELL_BAR | DOORBELL_BAR, true) => {
             return mistake(
                 FindingKind::BadDoorbell,
                 format!("{access}: no channel has that doorbell"),

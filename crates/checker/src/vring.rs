@@ -1,51 +1,31 @@
 //! Follows one split virtqueue from outside, while both ends may be writing to it.
 
-use tandem_rpmsg::Role;
+use tandem_rpmsg::{ReadMemory, RingLayout, Role};
 
-/// Fills its second argument from that offset of the shared memory, or returns false.
-pub(crate) type Read<'a> = &'a dyn Fn(usize, &mut [u8]) -> bool;
+/// The shared memory.
+pub(crate) type Read<'a> = &'a dyn ReadMemory;
 
 pub(crate) fn number<const SIZE: usize>(read: Read, offset: usize) -> Option<usize> {
     let mut bytes = [0; 8];
-    read(offset, &mut bytes[..SIZE]).then(|| usize::from_le_bytes(bytes))
+    read.read(offset, &mut bytes[..SIZE]).ok().map(|()| usize::from_le_bytes(bytes))
 }
 
-fn index(read: Read, ring: usize) -> Option<u16> {
-    number::<2>(read, ring + 2)?.try_into().ok()
-}
-
-/// Where a vring is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Place {
-    pub(crate) descriptors: usize,
-    pub(crate) available: usize,
-    pub(crate) used: usize,
-    pub(crate) size: u16,
-}
-
-impl Place {
-    /// Reads a ring's entry in the resource table.
-    pub(crate) fn read(read: Read, entry: usize) -> Option<Self> {
-        let [descriptors, alignment, size] =
-            [0, 4, 8].map(|field| number::<4>(read, entry + field));
-        let is_sound = |value: &usize| value.is_power_of_two() && *value <= 1 << 15;
-        let (descriptors, size) = (descriptors?, size.filter(is_sound)?);
-        let available = descriptors + 16 * size;
-        let used = (available + 6 + 2 * size).next_multiple_of(alignment.filter(is_sound)?);
-        Some(Self { descriptors, available, used, size: size.try_into().ok()? })
-    }
+/// The index of the available or used ring at `ring`.
+pub(crate) fn index(read: Read, ring: usize) -> Option<u16> {
+    number::<2>(read, ring + RingLayout::INDEX)?.try_into().ok()
 }
 
 /// What one end has done to a vring.
 pub(crate) enum Change {
     /// It has handed over the buffer at this offset.
     Gave(usize),
-    Erred(&'static str, String),
+    /// It has broken this rule, with these values.
+    Violation(&'static str, String),
 }
 
 #[derive(Clone)]
 pub(crate) struct Vring {
-    pub(crate) place: Place,
+    pub(crate) layout: RingLayout,
     /// The two indices at the last look.
     pub(crate) offered: u16,
     pub(crate) returned: u16,
@@ -56,25 +36,25 @@ pub(crate) struct Vring {
 }
 
 impl Vring {
-    pub(crate) fn new(place: Place) -> Self {
-        Self { place, offered: 0, returned: 0, lent: vec![0; place.size.into()], base: None }
+    pub(crate) fn new(layout: RingLayout) -> Self {
+        Self { layout, offered: 0, returned: 0, lent: vec![0; layout.size.into()], base: None }
     }
 
     /// What has happened since the last call. `None` if the ring moves too fast to be read now.
     pub(crate) fn look(&mut self, read: Read, memory_size: usize) -> Option<Vec<(Role, Change)>> {
-        let Place { available, used, size, .. } = self.place;
+        let RingLayout { available, used, size, .. } = self.layout;
         let indices = || index(read, available).zip(index(read, used));
         let (offered, returned) = indices()?;
         let outstanding = offered.wrapping_sub(returned);
         let [new_offers, new_returns] =
             [offered.wrapping_sub(self.offered), returned.wrapping_sub(self.returned)];
         let newest = |end: u16, count: u16| {
-            (1..=count.min(size)).rev().map(move |back| usize::from(end.wrapping_sub(back) % size))
+            (1..=count.min(size)).rev().map(move |back| end.wrapping_sub(back))
         };
         let offers = newest(offered, new_offers)
-            .map(|slot| (Role::Host, number::<2>(read, available + 4 + 2 * slot)));
+            .map(|index| (Role::Host, number::<2>(read, self.layout.available_entry(index))));
         let returns = newest(returned, new_returns)
-            .map(|slot| (Role::Remote, number::<4>(read, used + 4 + 8 * slot)));
+            .map(|index| (Role::Remote, number::<4>(read, self.layout.used_entry(index))));
         let entries = Vec::from_iter(
             offers
                 .chain(returns)
@@ -93,10 +73,12 @@ impl Vring {
             );
             return Some(Vec::from_iter(
                 (new_offers != new_returns)
-                    .then_some((by, Change::Erred("an index jumps", detail))),
+                    .then_some((by, Change::Violation("an index jumps", detail))),
             ));
         }
-        // The oldest of `size` new entries may be half overwritten, unless no buffer is free for that.
+        // If a whole ring of entries is new, its writer may already be overwriting the oldest, so stop
+        // counting buffers. It cannot be if it has no buffer left: the host has offered all of them,
+        // or the remote has returned all.
         if new_offers >= size && (new_offers, outstanding) != (size, size)
             || new_returns >= size && (new_returns, outstanding) != (size, 0)
         {
@@ -114,7 +96,10 @@ impl Vring {
             };
             changes.push((
                 by,
-                Change::Erred("a buffer is used twice", format!("descriptor {id} is {what} again")),
+                Change::Violation(
+                    "a buffer is used twice",
+                    format!("descriptor {id} is {what} again"),
+                ),
             ));
             self.lent.clear();
         }
@@ -123,9 +108,8 @@ impl Vring {
 
     /// The address and the length in descriptor `id`.
     fn descriptor(&self, read: Read, id: usize) -> Option<(usize, usize)> {
-        let at =
-            self.place.descriptors + 16 * Some(id).filter(|&id| id < self.place.size.into())?;
-        number::<8>(read, at).zip(number::<4>(read, at + 8))
+        let at = self.layout.descriptor(id.try_into().ok().filter(|&id| id < self.layout.size)?);
+        number::<8>(read, at).zip(number::<4>(read, at + RingLayout::LENGTH))
     }
 
     fn take_entry(
@@ -137,9 +121,9 @@ impl Vring {
     ) -> Change {
         let Some((address, length)) = buffer else {
             self.lent.clear();
-            return Change::Erred(
+            return Change::Violation(
                 "an entry names no descriptor",
-                format!("it names {id}, in a ring of {}", self.place.size),
+                format!("it names {id}, in a ring of {}", self.layout.size),
             );
         };
         if let Some(count) = self.lent.get_mut(id) {
@@ -152,7 +136,7 @@ impl Vring {
                 || offset + length > memory_size)
         {
             let detail = format!("descriptor {id} has {length} bytes at {address:#x}");
-            return Change::Erred("a descriptor is outside the shared memory", detail);
+            return Change::Violation("a descriptor is outside the shared memory", detail);
         }
         Change::Gave(offset)
     }

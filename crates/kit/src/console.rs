@@ -22,3 +22,5 @@ macro_rules! println {
         let _ = writeln!($crate::console::Console, $($arguments)*);
     }};
 }
+
+pub(crate) use println;

@@ -1,7 +1,8 @@
 //! CPU exceptions. The kit records the first, prints it, and ends the guest as a crash.
 
+use crate::console::println;
 use crate::cpu::out8;
-use crate::println;
+use crate::verdict::power_off;
 
 const PAGE_FAULT: u64 = 14;
 const PVPANIC_PORT: u16 = 0x505;
@@ -49,5 +50,5 @@ extern "C" fn tandem_report_fault() -> ! {
         _ => println!("{fault}"),
     }
     out8(PVPANIC_PORT, 1);
-    crate::power_off()
+    power_off()
 }

@@ -8,16 +8,21 @@
 #![cfg(not(test))]
 #![no_std]
 
-pub mod console;
-mod cpu;
-pub mod fault;
-pub mod interrupts;
-pub mod mailbox;
-pub mod pci;
+// A module imports only from those that are listed after it.
 mod queue;
 pub mod rpmsg;
+
+pub mod mailbox;
+
+pub mod fault;
+pub mod interrupts;
+pub mod pci;
+
 pub mod timer;
 mod verdict;
+
+pub mod console;
+mod cpu;
 
 pub use queue::QueuePlatform;
 pub use tandem_queue;

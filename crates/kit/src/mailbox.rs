@@ -5,8 +5,9 @@ use core::ptr;
 use core::sync::atomic::{Ordering, compiler_fence};
 use core::time::Duration;
 
+use crate::interrupts;
 use crate::pci::Function;
-use crate::{fail, interrupts};
+use crate::verdict::fail;
 
 const CFG: usize = 0x00;
 const ISTATUS: usize = 0x04;

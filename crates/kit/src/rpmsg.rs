@@ -2,14 +2,11 @@
 
 use core::time::Duration;
 
-use tandem_rpmsg::{Announcement, Bus, Layout, Memory, RESOURCE_TABLE, Role};
+use tandem_rpmsg::{Announcement, Bus, CHANNEL, Layout, Memory, RESOURCE_TABLE, Role};
 pub use tandem_rpmsg::{Error, LARGEST_MESSAGE, Message};
 
 use crate::interrupts;
 use crate::mailbox::Mailbox;
-
-/// The mailbox's channel that serves as the doorbell.
-const CHANNEL: u8 = 7;
 
 /// Linux finds it by its section, and writes to it. Rust never reads it.
 #[unsafe(link_section = ".resource_table")]

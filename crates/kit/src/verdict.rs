@@ -2,8 +2,8 @@
 
 use core::fmt::Display;
 
+use crate::console::println;
 use crate::cpu::out8;
-use crate::println;
 
 const DEBUG_EXIT_PORT: u16 = 0xf4;
 const ACPI_SLEEP_PORT: u16 = 0x600;

@@ -2,15 +2,15 @@
 
 use core::sync::atomic::{Ordering, fence};
 
-use crate::Error;
-use crate::memory::Memory;
-use crate::message::{BUFFER_SIZE, Message};
-use crate::table::{self, Device, TAKEN};
-use crate::vring::{Buffers, Place, Vring};
+use crate::error::Error;
+use crate::memory::{Memory, ReadMemory};
+use crate::message::{Message, read_message};
+use crate::protocol::BUFFER_SIZE;
+use crate::ring_layout::{Place, RingLayout};
+use crate::table::{self, DRIVER_OK, Device, TAKEN};
+use crate::vring::{Buffers, Vring, buffer_bytes};
 
-/// In the virtio status byte: the host has set the rings up.
-const DRIVER_OK: u8 = 4;
-/// The remote has given these rings up. A host that starts anew clears it.
+/// In the status byte: the remote has given these rings up. A host that starts anew clears it.
 const NEEDS_RESET: u8 = 0x40;
 /// ACKNOWLEDGE, DRIVER and DRIVER_OK.
 const HOST_IS_READY: u8 = 7;
@@ -120,7 +120,7 @@ impl Bus {
         let Some(Session { incoming, .. }) = &mut self.session else { return Ok(None) };
         let mut receive = || {
             let Some(buffer) = incoming.take(&self.memory)? else { return Ok(None) };
-            let message = Message::read(&self.memory, buffer.offset, buffer.size)?;
+            let message = read_message(&self.memory, buffer.offset, buffer.size)?;
             // OpenAMP's host takes the length of a returned buffer for its capacity.
             let length = if self.role == Role::Host { BUFFER_SIZE } else { buffer.size };
             self.must_kick |= incoming.give(&self.memory, &buffer, length)?;
@@ -150,12 +150,8 @@ impl Bus {
         let is_first = self.connections == 0;
         match self.layout {
             Layout::Zephyr(_) => is_first,
-            _ => table::is_published(&self.memory) && (is_first || !self.is_table_taken()),
+            _ => table::is_at(&self.memory, 0) && (is_first || !table::is_taken(&self.memory)),
         }
-    }
-
-    fn is_table_taken(&self) -> bool {
-        self.memory.load32(TAKEN) != Ok(0)
     }
 
     fn has_new_host(&mut self) -> bool {
@@ -168,7 +164,7 @@ impl Bus {
     }
 
     fn is_host_ready(&self) -> bool {
-        if self.layout == Layout::Published && !self.is_table_taken() {
+        if self.layout == Layout::Published && !table::is_taken(&self.memory) {
             return false;
         }
         let status = self.status().and_then(|at| self.memory.load8(at));
@@ -229,8 +225,8 @@ impl Bus {
             let (places, start) = self.allocate_rings()?;
             (places, start, memory.size(), 0)
         };
-        let second = start + places[0].buffer_bytes();
-        if second + places[1].buffer_bytes() > end {
+        let second = start + buffer_bytes(places[0]);
+        if second + buffer_bytes(places[1]) > end {
             return Err(Error::TooSmall);
         }
         let own = |start, remote_writes| Buffers::Own { start, base, remote_writes };
@@ -252,7 +248,7 @@ impl Bus {
         let mut free = pool;
         for (index, place) in places.iter_mut().enumerate().filter(|it| it.1.start >= pool) {
             place.start = free;
-            free = place.parts()?[2].next_multiple_of(4096);
+            free = RingLayout::new(*place)?.end().next_multiple_of(4096);
             device.move_ring(&self.memory, index, place.start)?;
         }
         device.accept_features(&self.memory).map(|()| (places, free))

@@ -2,11 +2,13 @@
 
 use core::fmt;
 
+use crate::protocol::LARGEST_MESSAGE;
+
 /// Why a call has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
-    /// A message has more than [`LARGEST_MESSAGE`](crate::LARGEST_MESSAGE) bytes.
+    /// A message has more than [`LARGEST_MESSAGE`] bytes.
     TooLong,
     /// The name service cannot carry this name.
     BadName,
@@ -21,7 +23,7 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TooLong => {
-                write!(f, "an rpmsg message has at most {} bytes", crate::LARGEST_MESSAGE)
+                write!(f, "an rpmsg message has at most {LARGEST_MESSAGE} bytes")
             }
             Self::BadName => f.write_str("a service's name has 1 to 31 bytes, and no NUL"),
             Self::TooSmall => {

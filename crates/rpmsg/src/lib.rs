@@ -6,15 +6,25 @@
 
 #![no_std]
 
+// A module imports only from those that are listed after it.
 mod bus;
-mod error;
-mod memory;
-mod message;
-mod table;
+
+pub mod table;
 mod vring;
+
+mod message;
+mod ring_layout;
+
+mod memory;
+
+mod error;
+
+mod protocol;
 
 pub use bus::{Bus, Layout, Role};
 pub use error::Error;
-pub use memory::Memory;
-pub use message::{Announcement, LARGEST_MESSAGE, Message, NAME_SERVICE};
+pub use memory::{Memory, ReadMemory};
+pub use message::{Announcement, Message, NAME_SERVICE, read_message};
+pub use protocol::{BUFFER_SIZE, CHANNEL, LARGEST_MESSAGE};
+pub use ring_layout::{Place, RingLayout};
 pub use table::RESOURCE_TABLE;

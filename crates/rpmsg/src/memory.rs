@@ -3,7 +3,33 @@
 use core::sync::atomic::Ordering::{Acquire, Release};
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32};
 
-use crate::Error;
+use crate::error::Error;
+
+const OUTSIDE: Error = Error::Corrupt("an address is outside the memory");
+
+/// What the parsers need of the shared memory. An observer of the link can supply its own.
+pub trait ReadMemory {
+    /// Fills `into` from `offset`.
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error>;
+
+    /// Reads a little-endian word.
+    fn load32(&self, offset: usize) -> Result<u32, Error> {
+        let mut bytes = [0; 4];
+        self.read(offset, &mut bytes).map(|()| u32::from_le_bytes(bytes))
+    }
+
+    /// Reads a 32-bit offset or length.
+    fn load_size(&self, offset: usize) -> Result<usize, Error> {
+        self.load32(offset).map(|value| value as usize)
+    }
+}
+
+/// A function that fills its second argument from that offset, or returns false.
+impl<F: Fn(usize, &mut [u8]) -> bool> ReadMemory for F {
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        if self(offset, into) { Ok(()) } else { Err(OUTSIDE) }
+    }
+}
 
 /// All of a link's shared memory.
 #[derive(Debug)]
@@ -55,18 +81,6 @@ impl Memory {
         load32, store32: u32, AtomicU32;
     }
 
-    /// Reads a 32-bit offset or length.
-    pub(crate) fn load_size(&self, offset: usize) -> Result<usize, Error> {
-        self.load32(offset).map(|value| value as usize)
-    }
-
-    pub(crate) fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        let from = self.range(offset, into.len())?;
-        // SAFETY: the range is in the memory, where no reference such as `into` points.
-        unsafe { from.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
-        Ok(())
-    }
-
     pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let to = self.range(offset, bytes.len())?;
         // SAFETY: as in `read`.
@@ -82,7 +96,7 @@ impl Memory {
 
     pub(crate) fn range(&self, offset: usize, length: usize) -> Result<*mut u8, Error> {
         if length > self.size || offset > self.size - length {
-            return Err(Error::Corrupt("an address is outside the memory"));
+            return Err(OUTSIDE);
         }
         Ok(self.start.wrapping_add(offset))
     }
@@ -90,5 +104,19 @@ impl Memory {
     fn number<T>(&self, offset: usize) -> Result<*mut T, Error> {
         let at = self.range(offset, size_of::<T>())?.cast::<T>();
         if at.is_aligned() { Ok(at) } else { Err(Error::Corrupt("an address is misaligned")) }
+    }
+}
+
+impl ReadMemory for Memory {
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        let from = self.range(offset, into.len())?;
+        // SAFETY: the range is in the memory, where no reference such as `into` points.
+        unsafe { from.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    fn load32(&self, offset: usize) -> Result<u32, Error> {
+        // The inherent method, which is atomic.
+        Self::load32(self, offset)
     }
 }

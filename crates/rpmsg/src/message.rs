@@ -2,15 +2,12 @@
 
 use core::fmt;
 
-use crate::Error;
-use crate::memory::Memory;
+use crate::error::Error;
+use crate::memory::{Memory, ReadMemory};
+use crate::protocol::{BUFFER_SIZE, HEADER_SIZE, LARGEST_MESSAGE};
 
-pub(crate) const BUFFER_SIZE: usize = 512;
-const HEADER_SIZE: usize = 16;
 const NAME_SIZE: usize = 32;
 
-/// The most bytes that one message holds.
-pub const LARGEST_MESSAGE: usize = BUFFER_SIZE - HEADER_SIZE;
 /// The address to which an [`Announcement`] goes.
 pub const NAME_SERVICE: u32 = 53;
 
@@ -39,21 +36,6 @@ impl Message {
         &self.bytes[..self.length.into()]
     }
 
-    /// Reads the buffer at `offset`, of which `size` bytes are in use.
-    pub(crate) fn read(memory: &Memory, offset: usize, size: usize) -> Result<Self, Error> {
-        let mut header = [[0; 4]; 4];
-        memory.read(offset, header.as_flattened_mut())?;
-        let [source, destination, _, [low, high, ..]] = header;
-        let length = u16::from_le_bytes([low, high]);
-        if HEADER_SIZE + usize::from(length) > size.min(BUFFER_SIZE) {
-            return Err(Error::Corrupt("a message is longer than its buffer"));
-        }
-        let mut bytes = [0; LARGEST_MESSAGE];
-        memory.read(offset + HEADER_SIZE, &mut bytes[..length.into()])?;
-        let [source, destination] = [source, destination].map(u32::from_le_bytes);
-        Ok(Self { source, destination, length, bytes })
-    }
-
     /// Fills the buffer of `size` bytes at `offset`, and returns how many are in use.
     pub(crate) fn write(
         &self,
@@ -69,6 +51,25 @@ impl Message {
         memory.write(offset, header.as_flattened())?;
         memory.write(offset + HEADER_SIZE, self.data()).map(|()| used)
     }
+}
+
+/// Reads the buffer at `offset`, of which `size` bytes are in use.
+pub fn read_message(
+    memory: &(impl ReadMemory + ?Sized),
+    offset: usize,
+    size: usize,
+) -> Result<Message, Error> {
+    let mut header = [[0; 4]; 4];
+    memory.read(offset, header.as_flattened_mut())?;
+    let [source, destination, _, [low, high, ..]] = header;
+    let length = u16::from_le_bytes([low, high]);
+    if HEADER_SIZE + usize::from(length) > size.min(BUFFER_SIZE) {
+        return Err(Error::Corrupt("a message is longer than its buffer"));
+    }
+    let mut bytes = [0; LARGEST_MESSAGE];
+    memory.read(offset + HEADER_SIZE, &mut bytes[..length.into()])?;
+    let [source, destination] = [source, destination].map(u32::from_le_bytes);
+    Ok(Message { source, destination, length, bytes })
 }
 
 impl fmt::Debug for Message {

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_checker::{Mistake, RPMSG_CHANNEL, RegisterChecker, Rings};
+use tandem_checker::{Mistake, RegisterChecker, Rings};
 use tandem_devices::observer::{Source, Step};
 use tandem_link::{Event, SharedMemory};
 use tandem_postmortem::LinkView;
@@ -16,7 +16,7 @@ use tandem_trace::Row;
 use super::injection::StruckLink;
 
 const RECENT_STEPS: usize = 32;
-const KICK: Event = Event::Data(RPMSG_CHANNEL);
+const KICK: Event = Event::Data(tandem_rpmsg::CHANNEL as usize);
 
 // A device finds a mistake under its lock, where the vCPU's registers are out of reach. The mistake
 // waits here until the same thread has finished the access.
@@ -107,8 +107,9 @@ impl LinkWatch {
     /// no acknowledgement.
     pub(crate) fn unacknowledged(&self) -> Vec<Source> {
         let LinkHistory { registers, rings, .. } = &*self.state.lock();
-        let is_rpmsg =
-            |channel| channel == RPMSG_CHANNEL && rings.as_ref().is_some_and(Rings::is_connected);
+        let is_rpmsg = |channel| {
+            Event::Data(channel) == KICK && rings.as_ref().is_some_and(Rings::is_connected)
+        };
         registers
             .unacknowledged()
             .filter(|&it| !is_rpmsg(it))

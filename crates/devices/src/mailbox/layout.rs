@@ -6,16 +6,19 @@ use tandem_spec::Mode;
 use crate::pci::{Bar, BarKind, Description, MsixTable};
 
 pub(super) const REGISTER_BAR: usize = 0;
-pub(super) const MSIX_BAR: usize = 1;
+/// The MSI-X table. ivshmem has it in the same BAR.
+pub const MSIX_BAR: usize = 1;
 pub(super) const MEMORY_BAR: usize = 2;
-pub(super) const PORT_DOORBELL_BAR: usize = 4;
-pub(super) const DOORBELL_BAR: usize = 5;
+/// The doorbells as I/O ports.
+pub const PORT_DOORBELL_BAR: usize = 4;
+/// The doorbells in memory, and the link's words.
+pub const DOORBELL_BAR: usize = 5;
 
 /// The value that the ioeventfds on DATA and ACK match. A write of any other exits to the VMM.
-pub(super) const PLAIN_WORD: u32 = 1;
+pub const PLAIN_WORD: u32 = 1;
 
 /// Where the page of the link's words lies in BAR 5, after the page of the doorbells.
-pub(super) const WORD_PAGE: u64 = 4096;
+pub const WORD_PAGE: u64 = 4096;
 
 const FIRST_CHANNEL: u64 = 0x20;
 const CHANNEL_STRIDE: u64 = 0x20;

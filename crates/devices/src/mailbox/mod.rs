@@ -24,7 +24,8 @@ use crate::pci::{Control, Description, Function, MsixTable};
 pub use inbox::MailboxSnapshot;
 use inbox::{Inbox, LINK_CHANGE, bit, by_channel, every};
 pub use inspect::{MailboxRegisters, MailboxState, MailboxStats};
-use layout::{DOORBELL_BAR, MEMORY_BAR, MSIX_BAR, PORT_DOORBELL_BAR, REGISTER_BAR, Register};
+pub use layout::{DOORBELL_BAR, MSIX_BAR, PLAIN_WORD, PORT_DOORBELL_BAR, WORD_PAGE};
+use layout::{MEMORY_BAR, REGISTER_BAR, Register};
 use outbox::Outbox;
 pub use remote::{RemoteEntry, RemoteProcessor, RemoteRole, RemoteState};
 

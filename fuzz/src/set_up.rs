@@ -49,7 +49,7 @@ pub fn tunnel(bytes: &[u8]) -> bool {
     for _ in 0..input.below(40) {
         let payload = input.bytes(20);
         let header = [
-            input.pick(&[0, 1, 1, 2, 2, 2, 3, 4]),
+            input.pick(&[0, 1, 1, 2, 2, 2, 3, 4, 5]),
             input.pick(&[1, 2]),
             u32::try_from(payload.len()).unwrap(),
         ];

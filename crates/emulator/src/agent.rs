@@ -24,6 +24,7 @@ use rustix::termios::{Winsize, tcsetwinsize};
 use tandem_os::Context;
 use tandem_spec::{Error, status};
 
+use crate::relay::{pump, relay};
 use crate::tunnel::Tunnel;
 use crate::wire::{self, Event, Launch, Order, Request};
 
@@ -40,7 +41,7 @@ static RUNNING: Mutex<Vec<i32>> = Mutex::new(Vec::new());
 pub fn main(is_shared: bool) -> Result<(), Error> {
     let port = || io::stdin().as_fd().try_clone_to_owned().map(File::from).context("take the port");
     let tunnel = Tunnel::new(port()?);
-    tunnel.heartbeat().context("greet the server")?;
+    tunnel.announce_ready().context("greet the server")?;
     let on_open = |client| _ = spawn(move || serve(&client, is_shared));
     Ok(Err(tunnel.serve(BufReader::with_capacity(64 << 10, port()?), || {}, on_open))
         .context("read from the server")?)
@@ -53,12 +54,12 @@ fn serve(client: &UnixStream, is_shared: bool) -> io::Result<()> {
         Request::Stream { command, fd } => {
             let stream = STREAMS.lock().get_mut(&command).and_then(|it| it.remove(&fd));
             let stream = stream.ok_or(io::ErrorKind::NotFound)?;
-            if fd == 0 { wire::pump(input, stream) } else { wire::pump(stream, client) }
+            if fd == 0 { pump(input, stream) } else { pump(stream, client) }
         }
         Request::Connect { command, socket } => {
             while RUNNING.lock().contains(&command) {
                 if let Ok(server) = tandem_link::connect_private(Path::new(&socket)) {
-                    wire::relay(input, client, &server);
+                    relay(input, client, &server);
                     break;
                 }
                 sleep(POLL);

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::Read;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -12,21 +12,25 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::libc;
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::SigSet;
+use rustix::event::{PollFd, PollFlags};
 use tandem_linux::{BuildContext, Progress};
-use tandem_os::Context;
+use tandem_os::{Context, poll_until};
 use tandem_spec::{Error, ErrorKind};
 
+use crate::machine::Machine;
 use crate::meeting;
-use crate::program::Qemu;
-use crate::qemu::Machine;
-use crate::wire::{self, Event, Join, Launch, Notice, Order, Program, Request, failure};
+use crate::qemu::Qemu;
+use crate::wire::{
+    self, Event, Join, Launch, Notice, Order, Request, SUBCOMMAND, TandemBuild, failure,
+};
 
 /// Far longer than a boot takes on a crowded machine.
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
 /// How long a command that is invited into the host, or a server that is left, may take.
 const HANDOVER_LIMIT: Duration = Duration::from_secs(10);
+/// How often a wait checks whether it has been cancelled.
+const TICK: Duration = Duration::from_millis(25);
 /// Two commands that start at once may each start a server. The one that loses tries again.
 const ATTEMPTS: u32 = 100;
 
@@ -201,20 +205,21 @@ fn join_request(sockets: &[PathBuf], is_optional: bool) -> Result<Join, Error> {
         })
     };
     let mut sockets = sockets.iter().map(canonical).collect::<Result<Vec<_>, _>>()?;
-    // In one order, of two servers that want the same names, one gets them all.
+    // Two servers that race for the same names must take them in the same order, or each could end
+    // up with some.
     sockets.sort();
     let path = std::env::current_exe().context("find Tandem's own program")?;
     let modified = path.metadata().context("find Tandem's own program")?.mtime();
-    let program =
-        Program { version: env!("CARGO_PKG_VERSION").into(), path: path.into(), modified };
-    Ok(Join { program, sockets, is_optional })
+    let build =
+        TandemBuild { version: env!("CARGO_PKG_VERSION").into(), path: path.into(), modified };
+    Ok(Join { build, sockets, is_optional })
 }
 
 fn start_server(machine: &Machine) -> Result<UnixStream, Error> {
     let start = || {
         let (ours, theirs) = UnixStream::pair()?;
         let mut server = Command::new(std::env::current_exe()?);
-        server.args([super::SUBCOMMAND, "server"]).current_dir("/");
+        server.args([SUBCOMMAND, "server"]).current_dir("/");
         server.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // SAFETY: these system calls are safe between fork and exec, and close nothing before the exec.
         unsafe {
@@ -238,14 +243,17 @@ fn await_answer(
     limit: Duration,
     progress: &dyn Progress,
 ) -> Result<(), Error> {
-    let started = Instant::now();
-    while poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], 25u8).unwrap_or(0) == 0 {
+    let (started, mut fds) = (Instant::now(), [PollFd::new(stream, PollFlags::IN)]);
+    loop {
+        poll_until(&mut fds, Some(Instant::now() + TICK)).context("wait for the emulated host")?;
+        if !fds[0].revents().is_empty() {
+            return Ok(());
+        }
         progress.check_cancelled()?;
         if started.elapsed() > limit {
             return Err(failure(format!("the emulated host has not answered in {limit:?}")));
         }
     }
-    Ok(())
 }
 
 fn lost(notice: Option<Notice>) -> Error {

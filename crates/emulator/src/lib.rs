@@ -16,18 +16,21 @@ mod client;
 pub mod agent;
 pub mod server;
 
+mod process;
+
+mod machine;
 pub mod meeting;
-mod qemu;
 pub mod tunnel;
 
-mod program;
+mod qemu;
+mod relay;
 
 pub mod wire;
 
 pub use client::{EmulatedHost, RunningCommand};
+pub use relay::{pump, relay};
+pub use wire::SUBCOMMAND;
 
-/// The hidden command of `tandem` that runs [`server::main`] or [`agent::main`].
-pub const SUBCOMMAND: &str = "emulated-host";
 /// A folder in the emulated host's memory. Unlike this machine's folders, it can hold sockets.
 pub const MEMORY_FOLDER: &str = "/dev/tandem";
 /// This machine's files once more, through a cache. Only so can they be mapped for writing.

@@ -12,7 +12,7 @@ use tandem_linux::{BuildContext, KernelBuild};
 use tandem_os::Context;
 use tandem_spec::{Error, values};
 
-use crate::program::Qemu;
+use crate::qemu::Qemu;
 use crate::wire::failure;
 
 const SCRIPTS: [(&str, &str); 2] =

@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use parking_lot::Mutex;
 
-use crate::wire::CHUNK;
+use crate::relay::CHUNK;
 
 /// How many frames of a connection may be on their way.
 const WINDOW: usize = 8;
@@ -25,6 +25,8 @@ const DATA: u32 = 2;
 const TAKEN: u32 = 3;
 /// The connection's reader has gone.
 const REFUSED: u32 = 4;
+/// The sender now takes connections.
+const READY: u32 = 5;
 
 /// One end. Only one of the two may open connections.
 pub struct Tunnel {
@@ -61,6 +63,11 @@ impl Tunnel {
         self.send(HEARTBEAT, 0, &[])
     }
 
+    /// Tells the other end that it may open connections. Its `serve` then calls `on_ready`.
+    pub fn announce_ready(&self) -> io::Result<()> {
+        self.send(READY, 0, &[])
+    }
+
     /// Carries `socket` to the other end.
     pub fn open(self: &Arc<Self>, socket: UnixStream) -> io::Result<()> {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
@@ -74,11 +81,11 @@ impl Tunnel {
     pub fn serve(
         self: &Arc<Self>,
         mut input: impl Read,
-        mut on_heartbeat: impl FnMut(),
+        mut on_ready: impl FnMut(),
         mut on_open: impl FnMut(UnixStream),
     ) -> io::Error {
         let error = loop {
-            if let Err(error) = self.serve_frame(&mut input, &mut on_heartbeat, &mut on_open) {
+            if let Err(error) = self.serve_frame(&mut input, &mut on_ready, &mut on_open) {
                 break error;
             }
         };
@@ -93,7 +100,7 @@ impl Tunnel {
     fn serve_frame(
         self: &Arc<Self>,
         input: &mut impl Read,
-        on_heartbeat: &mut impl FnMut(),
+        on_ready: &mut impl FnMut(),
         on_open: &mut impl FnMut(UnixStream),
     ) -> io::Result<()> {
         let garbled = || io::Error::new(io::ErrorKind::InvalidData, "its channel is garbled");
@@ -107,7 +114,8 @@ impl Tunnel {
         input.read_exact(&mut payload)?;
         let connections = self.connections.lock();
         match (kind, connections.get(&id)) {
-            (HEARTBEAT, _) => on_heartbeat(),
+            (HEARTBEAT, _) => {}
+            (READY, _) => on_ready(),
             (OPEN, None) => {
                 drop(connections);
                 let (ours, theirs) = UnixStream::pair()?;
@@ -191,7 +199,7 @@ mod tests {
         };
 
         let ((stalled, unread), (mut writer, mut reader)) = (connect(), connect());
-        let endless = std::thread::spawn(move || crate::wire::pump(io::repeat(0), stalled));
+        let endless = std::thread::spawn(move || crate::relay::pump(io::repeat(0), stalled));
         let sent = Vec::from_iter((0..=250).cycle().take(4 << 20));
         let (copy, mut received) = (sent.clone(), Vec::new());
         std::thread::spawn(move || writer.write_all(&copy).unwrap());

@@ -2,21 +2,21 @@
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tandem_spec::{Error, ErrorKind};
 
+/// The hidden command of `tandem` that runs the server or the agent.
+pub const SUBCOMMAND: &str = "emulated-host";
 /// A command line and its environment have 2 MiB at most, and a byte takes up to four here.
 const LONGEST_LINE: u64 = 16 << 20;
-pub(crate) const CHUNK: usize = 30 << 10;
 
 /// A client's first line to the server. It is a member until it closes the connection.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Join {
-    pub(crate) program: Program,
+    pub(crate) build: TandemBuild,
     /// Its links' sockets on this machine, each in its canonical folder.
     pub(crate) sockets: Vec<OsString>,
     /// Whether to join only if a member has named one of those.
@@ -25,7 +25,7 @@ pub(crate) struct Join {
 
 /// Which `tandem` a process is.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Program {
+pub(crate) struct TandemBuild {
     pub(crate) version: String,
     pub(crate) path: OsString,
     pub(crate) modified: i64,
@@ -111,29 +111,6 @@ pub fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
 /// Reads one message and no byte more, so that `poll` still tells whether another has come.
 pub(crate) fn receive_exactly<T: DeserializeOwned>(from: &UnixStream) -> io::Result<T> {
     receive(&mut BufReader::with_capacity(1, from))
-}
-
-/// Copies to the end of `from`. `io::copy` would use splice, which locks a pipe while it waits.
-pub fn pump(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
-    let mut bytes = vec![0; CHUNK];
-    while let Ok(count @ 1..) = from.read(&mut bytes) {
-        to.write_all(&bytes[..count])?;
-    }
-    Ok(())
-}
-
-/// Joins two connections, until `server` has no more to say. `from_client` reads from `client`.
-pub fn relay(from_client: impl Read + Send, client: &UnixStream, server: &UnixStream) {
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            let _ = pump(from_client, server);
-            let _ = server.shutdown(Shutdown::Write);
-        });
-        let _ = pump(server, client);
-        for stream in [client, server] {
-            let _ = stream.shutdown(Shutdown::Both);
-        }
-    });
 }
 
 pub(crate) fn failure(why: impl Into<String>) -> Error {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 use tandem::Error;
-use tandem_emulator::wire::{self, Launch, Order};
+use tandem_emulator::wire::{Launch, Order};
 use tandem_emulator::{EmulatedHost, RunningCommand};
 use tandem_gdb::Listener;
 use tandem_link::PrivateListener;
@@ -103,7 +103,7 @@ impl Remote {
         for (fd, output) in self.outputs {
             let (stream, busy) = (command.stream(fd)?, busy.clone());
             let copy = move || {
-                let copied = wire::pump(&stream, output);
+                let copied = tandem_emulator::pump(&stream, output);
                 let _ = stream.shutdown(Shutdown::Both);
                 // As for any message of ours, a failure of standard error changes nothing.
                 copied.err().filter(|_| fd != 2).into_iter().for_each(|error| _ = busy.send(error));
@@ -186,7 +186,7 @@ fn pass_connections(
         let Some(client) = client else { continue };
         let (Ok(server), busy) = (command.connect(inside), busy.clone()) else { continue };
         let _ = stdio::spawn("control", move || {
-            wire::relay(&client, &client, &server);
+            tandem_emulator::relay(&client, &client, &server);
             drop(busy);
         });
     }

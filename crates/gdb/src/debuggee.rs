@@ -26,7 +26,7 @@ pub trait Debuggee: Send {
 
 /// What stays the same for all its boots.
 pub struct Setup {
-    /// Those that its boots report.
+    /// The queue in which each boot reports its stops.
     pub stops: Arc<Stops>,
     /// What the host can do.
     pub support: DebugSupport,
@@ -38,6 +38,7 @@ pub struct Setup {
     pub scripts: Option<PathBuf>,
     /// Whether the ELF file is in memory before the first instruction. A bzImage unpacks it later.
     pub is_loaded_at_start: bool,
-    /// Linux's programs may not use ports, which a breakpoint in memory does.
+    /// Whether it runs Linux. A breakpoint in memory is a port access, which would fault in a Linux
+    /// program, so those get debug registers.
     pub is_linux: bool,
 }

@@ -5,6 +5,8 @@
 // A module imports only from those that are listed after it.
 mod server;
 
+mod session;
+
 mod target;
 
 mod processor;

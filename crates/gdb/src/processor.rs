@@ -9,6 +9,14 @@ use tandem_spec::Outcome;
 use crate::breakpoints::Breakpoints;
 use crate::debuggee::{Debuggee, Setup};
 
+/// How each vCPU is to go on.
+#[derive(Clone, Default)]
+pub(crate) struct Motions {
+    /// Of the vCPUs that gdb has named.
+    pub(crate) named: BTreeMap<usize, Motion>,
+    pub(crate) others: Motion,
+}
+
 pub(crate) struct Processor {
     pub(crate) debuggee: Box<dyn Debuggee>,
     pub(crate) setup: Setup,
@@ -16,8 +24,7 @@ pub(crate) struct Processor {
     pub(crate) is_32_bit: bool,
     /// The vCPUs as the last stop has left them.
     pub(crate) views: Vec<VcpuView>,
-    /// How the vCPUs that gdb has named are to go on, and how the others.
-    pub(crate) motions: (BTreeMap<usize, Motion>, Motion),
+    pub(crate) motions: Motions,
     /// The crash that ends the boot when it goes on.
     pub(crate) crash: Option<Outcome>,
 }
@@ -42,18 +49,18 @@ impl Processor {
         result
     }
 
-    pub(crate) fn tell(&mut self, vcpu: usize, command: Command) -> bool {
+    pub(crate) fn send_command(&mut self, vcpu: usize, command: Command) -> bool {
         let answer = self.with_boot(|_, _, boot| boot.ask(vcpu, command, None));
         matches!(answer, Some(Some(Answer::Done)))
     }
 
     pub(crate) fn stop(&mut self) {
         self.debuggee.hold();
-        self.look();
+        self.refresh_registers();
     }
 
     /// A processor that has no boot keeps its last registers, since gdb needs a thread.
-    pub(crate) fn look(&mut self) {
+    pub(crate) fn refresh_registers(&mut self) {
         if let Some(views) = self.with_boot(|_, _, boot| boot.vcpus()) {
             self.views = views.into_iter().map(Option::unwrap_or_default).collect();
         }
@@ -87,8 +94,8 @@ impl Processor {
         });
         let (text, fault) = described.unwrap_or(("has crashed".into(), None));
         if let Some(fault) = fault {
-            self.tell(vcpu, Command::WriteRegisters(fault.registers.into()));
-            self.look();
+            self.send_command(vcpu, Command::WriteRegisters(fault.registers.into()));
+            self.refresh_registers();
         }
         self.crash = Some(outcome);
         text
@@ -98,7 +105,8 @@ impl Processor {
     pub(crate) fn cannot_step(&self) -> Option<usize> {
         let is_in_user_mode =
             |vcpu: &usize| self.views.get(*vcpu).is_some_and(|it| it.registers.special.cs.dpl == 3);
-        let mut stepping = self.motions.0.iter().filter(|it| *it.1 == Motion::Step).map(|it| *it.0);
+        let mut stepping =
+            self.motions.named.iter().filter(|it| *it.1 == Motion::Step).map(|it| *it.0);
         stepping
             .find(is_in_user_mode)
             .filter(|_| !self.setup.support.steps_user_mode && self.crash.is_none())
@@ -119,7 +127,7 @@ impl Processor {
             return self.setup.stops.raised.raise();
         }
         drop(queue);
-        let ((named, others), crash) = (self.motions.clone(), self.crash.take());
+        let (Motions { named, others }, crash) = (self.motions.clone(), self.crash.take());
         self.with_boot(|breakpoints, setup, boot| match crash {
             Some(crash) => {
                 setup.stops.queue.lock().clear();

@@ -43,7 +43,7 @@ impl Processor {
 
     fn set_motion(&mut self, thread: Tid, motion: Motion) -> Result<(), Infallible> {
         if thread.get() <= self.views.len() {
-            self.motions.0.entry(thread.get() - 1).or_insert(motion);
+            self.motions.named.entry(thread.get() - 1).or_insert(motion);
         }
         Ok(())
     }
@@ -91,9 +91,10 @@ impl MultiThreadBase for Processor {
 
     fn write_registers(&mut self, from: &RegisterBytes, thread: Tid) -> TargetResult<(), Self> {
         let new = registers::decode(&self.view(thread)?, &from.bytes, self.is_32_bit);
-        let is_written =
-            new.is_some_and(|new| self.tell(thread.get() - 1, Command::WriteRegisters(new.into())));
-        self.look();
+        let is_written = new.is_some_and(|new| {
+            self.send_command(thread.get() - 1, Command::WriteRegisters(new.into()))
+        });
+        self.refresh_registers();
         if is_written { Ok(()) } else { Err(TargetError::NonFatal) }
     }
 
@@ -175,7 +176,7 @@ impl MultiThreadSingleStep for Processor {
 
 impl MultiThreadSchedulerLocking for Processor {
     fn set_resume_action_scheduler_lock(&mut self) -> Result<(), Infallible> {
-        self.motions.1 = Motion::Stay;
+        self.motions.others = Motion::Stay;
         Ok(())
     }
 }

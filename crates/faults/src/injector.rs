@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tandem_spec::{Fault, FaultAction, FaultEvent, FaultRules, FaultSpec, FaultTiming};
 
 use crate::chaos;
-use crate::dice::Dice;
+use crate::split_mix::SplitMix64;
 
 /// The processor whose events are counted.
 #[derive(Clone, Debug, Default)]
@@ -14,7 +14,7 @@ pub struct Target {
     pub guest: String,
     /// For one of its remote processors, that one's name.
     pub remote: Option<String>,
-    /// The names of its links, in the order of their slots. One that has none has an empty one.
+    /// The names of its links, in the order of their slots. An unnamed link has the empty string.
     pub links: Vec<String>,
 }
 
@@ -37,9 +37,9 @@ impl Target {
     }
 }
 
-/// One event of a processor.
+/// One kind of a processor's events. Each kind has its own count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Occasion {
+pub struct EventKey {
     /// The link's place among the processor's.
     pub link: usize,
     /// What has happened.
@@ -50,16 +50,16 @@ pub struct Occasion {
 
 /// The counts of one processor's events.
 #[derive(Clone, Debug, Default)]
-pub struct Injector(BTreeMap<Occasion, u64>);
+pub struct Injector(BTreeMap<EventKey, u64>);
 
 impl Injector {
-    /// Counts `occasion`, and returns the faults that strike at it. Each is narrowed down so that it
+    /// Counts `key`, and returns the faults that strike at it. Each is narrowed down so that it
     /// would strike there and nowhere else.
-    pub fn see(&mut self, target: &Target, rules: &FaultRules, occasion: Occasion) -> Vec<Fault> {
-        let count = self.0.entry(occasion).or_default();
+    pub fn see(&mut self, target: &Target, rules: &FaultRules, key: EventKey) -> Vec<Fault> {
+        let count = self.0.entry(key).or_default();
         *count += 1;
-        let (count, Occasion { link, event, channel }) = (*count, occasion);
-        let for_run = Dice(rules.seed.unwrap_or(0)).with_text(&target.guest);
+        let (count, EventKey { link, event, channel }) = (*count, key);
+        let for_run = SplitMix64(rules.seed.unwrap_or(0)).with_text(&target.guest);
         let for_run = for_run.with_text(target.remote.as_deref().unwrap_or_default());
         let for_event = for_run.with(link as u64).with_text(event.name());
         let for_event = for_event.with(channel.unwrap_or(0).into()).with(count);
@@ -114,9 +114,8 @@ mod tests {
         let links = vec![String::new(), "bus".into()];
         let (target, mut injector) =
             (Target { guest: "a".into(), remote: None, links }, Injector::default());
-        let occasion =
-            |nth| Occasion { link: 1, event: FaultEvent::Data, channel: Some(order(nth)) };
-        let faults = (0..2000).flat_map(|nth| injector.see(&target, rules, occasion(nth)));
+        let key = |nth| EventKey { link: 1, event: FaultEvent::Data, channel: Some(order(nth)) };
+        let faults = (0..2000).flat_map(|nth| injector.see(&target, rules, key(nth)));
         let mut texts = Vec::from_iter(faults.map(|it| it.to_string()));
         texts.sort();
         texts

@@ -10,8 +10,8 @@ mod injector;
 mod chaos;
 mod shrink;
 
-mod dice;
+mod split_mix;
 
 pub use chaos::at_its_longest;
-pub use injector::{Injector, Occasion, Target};
+pub use injector::{EventKey, Injector, Target};
 pub use shrink::shrink;

@@ -97,7 +97,7 @@ impl fmt::Display for Fault {
 }
 
 /// Whether KVM has reset this vCPU, as it does on AMD-V before it reports a triple fault.
-pub fn is_lost(view: &VcpuView) -> bool {
+pub fn was_reset_by_kvm(view: &VcpuView) -> bool {
     const RESET_VECTOR: u64 = 0xffff_fff0;
     let is_real_mode = view.registers.special.cr0 & 1 == 0;
     view.activity != Activity::NotStarted && is_real_mode && view.registers.pc() == RESET_VECTOR

@@ -20,7 +20,7 @@ mod paging;
 
 pub use boot_log::boot_log;
 pub use core_file::write_core;
-pub use fault::{Fault, is_lost};
+pub use fault::{Fault, was_reset_by_kvm};
 pub use image::{Image, LazyImage};
 pub use links::{Held, LinkView};
 pub use paging::{AddressSpace, Memory};

@@ -7,8 +7,6 @@ use tandem_devices::pci::{Control, VectorState};
 use tandem_link::{CHANNELS, Event};
 use tandem_machine::VcpuView;
 
-use crate::vcpus::INTERRUPTS_ON;
-
 /// A mailbox or an ivshmem device at one moment.
 pub struct LinkView {
     /// `None` for ivshmem.
@@ -119,7 +117,7 @@ fn undelivered(vector: &VectorState, vcpus: &[Option<VcpuView>]) -> Option<Strin
             Some(earlier) => {
                 Some(format!("vCPU {index}: the handler of vector {earlier:#x} has written no EOI"))
             }
-            None if view.registers.general.rflags & INTERRUPTS_ON == 0 => {
+            None if !view.registers.has_interrupts_on() => {
                 Some(format!("vCPU {index}: interrupts are off"))
             }
             None => None,

@@ -3,12 +3,10 @@
 use tandem_machine::{Activity, VcpuView};
 use tandem_spec::Outcome;
 
-use crate::fault::{Fault, is_lost};
+use crate::fault::{Fault, was_reset_by_kvm};
 use crate::image::{Image, LazyImage};
 use crate::paging::{AddressSpace, Memory};
 use crate::unwind::backtrace;
-
-pub(crate) const INTERRUPTS_ON: u64 = 1 << 9;
 
 /// A line for each vCPU, with its backtrace. `crashed` names the vCPU that has ended the boot, and how.
 pub fn describe_vcpus(
@@ -34,12 +32,12 @@ pub fn describe_vcpus(
             (_, Activity::Halted) => {
                 // It stands after its `hlt`, which may be the end of a line or of a function.
                 registers.general.rip = registers.general.rip.wrapping_sub(1);
-                let can_wake = registers.general.rflags & INTERRUPTS_ON != 0;
+                let can_wake = registers.has_interrupts_on();
                 if can_wake { "is halted" } else { "is halted with interrupts off" }.into()
             }
         };
         lines.push(format!("vCPU {index} {state}"));
-        if view.activity != Activity::NotStarted && !is_lost(view) {
+        if view.activity != Activity::NotStarted && !was_reset_by_kvm(view) {
             lines.extend(backtrace(&image, &space, &registers));
         }
     }
@@ -53,7 +51,7 @@ pub fn describe_crash(
     view: &VcpuView,
     outcome: &Outcome,
 ) -> (String, Option<Fault>) {
-    if is_lost(view) {
+    if was_reset_by_kvm(view) {
         let text = "has crashed, and its registers are lost: on AMD-V, KVM resets a vCPU at a triple \
                     fault. A handler for exceptions, as the kit has, keeps them";
         return (text.into(), None);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tandem_devices::observer::{Effect, Source, Step, Until};
-use tandem_faults::{Injector, Occasion, Target};
+use tandem_faults::{EventKey, Injector, Target};
 use tandem_link::{CHANNELS, Event};
 use tandem_machine::Gate;
 use tandem_os::EventFlag;
@@ -135,10 +135,10 @@ impl Faults {
         channel: Option<usize>,
         on: &dyn StruckLink,
     ) -> impl Iterator<Item = FaultSpec> {
-        let occasion = Occasion { link, event, channel: channel.and_then(|it| it.try_into().ok()) };
+        let key = EventKey { link, event, channel: channel.and_then(|it| it.try_into().ok()) };
         let State { rules, history } = &mut *self.state.lock();
         let Some(FaultHistory { counts, struck }) = history else { return Vec::new().into_iter() };
-        let mut faults = counts.see(&self.target, rules, occasion);
+        let mut faults = counts.see(&self.target, rules, key);
         faults.retain(|fault| !fault.0.corrupts() || on.corrupt(fault.0.action));
         for fault in &faults {
             match fault.0.action {

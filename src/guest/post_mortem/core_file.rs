@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use tandem_machine::{Activity, Boot};
-use tandem_postmortem::{AddressSpace, Fault, is_lost, write_core};
+use tandem_postmortem::{AddressSpace, Fault, was_reset_by_kvm, write_core};
 use tandem_spec::{Error, ErrorKind, GuestSpec};
 
 use super::last_state::LastState;
@@ -54,8 +54,8 @@ impl CoreFile {
             .iter()
             .enumerate()
             .filter_map(|(index, view)| Some((index, view.as_ref()?)));
-        let views =
-            views.filter(|(_, view)| view.activity != Activity::NotStarted && !is_lost(view));
+        let views = views
+            .filter(|(_, view)| view.activity != Activity::NotStarted && !was_reset_by_kvm(view));
         let mut threads = Vec::from_iter(views.map(|(index, view)| (index, view.registers)));
         // gdb begins with the first thread.
         threads.sort_by_key(|it| Some(it.0) != crashed);

@@ -12,7 +12,8 @@ use kvm_ioctls::VcpuFd;
 use tandem_devices::host::Result;
 use tandem_os::Context;
 
-const INTERRUPTS_ON: u64 = 1 << 9;
+/// The interrupt flag in RFLAGS.
+pub(super) const INTERRUPTS_ON: u64 = 1 << 9;
 
 /// How often to call [`wake`], or `None` on a CPU that does not have the bug.
 pub(crate) fn wake_period() -> Option<Duration> {

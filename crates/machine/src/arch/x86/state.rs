@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tandem_devices::host::Result;
 use tandem_os::Context;
 
-use super::halt_guard;
+use super::halt_guard::{self, INTERRUPTS_ON};
 use super::view::{TSC, set_tsc};
 
 const BUSY: u8 = 2;
@@ -41,6 +41,11 @@ impl Registers {
             general: rip rflags rax rbx rcx rdx rsi rdi rsp rbp r8 r9 r10 r11 r12 r13 r14 r15;
             special: cr0 cr2 cr3 cr4 efer;
         }
+    }
+
+    /// Whether the vCPU takes maskable interrupts.
+    pub fn has_interrupts_on(&self) -> bool {
+        self.general.rflags & INTERRUPTS_ON != 0
     }
 
     /// Whether the vCPU runs 64-bit code.

@@ -13,6 +13,8 @@ use crate::status::CommandResult;
 
 /// How long an answer may take, beyond what its request waits for.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+/// The longest that the library lets a kernel take over its last check, whatever the request says.
+const LONGEST_CHECK: Duration = Duration::from_secs(300);
 
 #[derive(Args)]
 pub struct Options {
@@ -51,9 +53,7 @@ pub fn main(options: Options) -> CommandResult {
         if request.trim_start_matches('\u{feff}').trim_ascii().is_empty() {
             continue;
         }
-        let waiting = serde_json::from_str(&request).ok().filter(waits);
-        let patience = waiting.map_or(Duration::ZERO, |it| it.timeout());
-        stream.set_read_timeout(Some(patience.saturating_add(ANSWER_TIMEOUT)))?;
+        stream.set_read_timeout(Some(time_to_answer(&request)))?;
         match (&stream).write_all((request + "\n").as_bytes()) {
             // A server that refuses a client hangs up at once, and its reason is there to be read.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
@@ -78,10 +78,21 @@ pub fn main(options: Options) -> CommandResult {
     Ok(status)
 }
 
-fn waits(request: &Request) -> bool {
-    use Action::{Await, Console, Ready, Receive, Run, Wait};
-    matches!(
-        request.action,
-        Ready {} | Wait {} | Run { .. } | Console { .. } | Receive { .. } | Await { .. }
-    )
+fn time_to_answer(line: &str) -> Duration {
+    let Ok(request) = serde_json::from_str::<Request>(line) else { return ANSWER_TIMEOUT };
+    let check = if request.action == (Action::Check {}) { LONGEST_CHECK } else { Duration::ZERO };
+    request.timeout().saturating_add(check + ANSWER_TIMEOUT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_may_take_longer_than_its_request_waits() {
+        let check = time_to_answer(r#"{"command": "check", "timeout_ms": 600000}"#);
+        assert!(check > Duration::from_secs(600) + LONGEST_CHECK);
+        let receive = r#"{"command": "rpmsg_receive", "address": 1, "timeout_ms": 600000}"#;
+        assert!(time_to_answer(receive) > Duration::from_secs(600));
+    }
 }

@@ -152,6 +152,22 @@ fn reports_share_a_stream_but_never_a_file() {
 }
 
 #[test]
+fn a_report_overwrites_no_other_file_of_the_run() {
+    let scratch = Scratch::new();
+    let content = "x".repeat(4096);
+    scratch.file("used", &content);
+    for (options, what) in [
+        ("--result used --ivshmem-plain used", "it is the shared memory"),
+        ("--trace used --remoteproc used", "it is a remote processor's firmware"),
+        ("--junit new --core ./new", "it is the core file"),
+    ] {
+        shell(&scratch, &format!("guest {options}")).assert_refused(&[what]);
+    }
+    assert_eq!(read(&scratch, "used"), content);
+    assert_eq!(scratch.names(), ["used"]);
+}
+
+#[test]
 fn a_path_that_cannot_take_a_report_is_named() {
     let scratch = Scratch::new();
     scratch.file("input", "precious");

@@ -22,7 +22,7 @@ use clap::Args;
 use control::ControlSocket;
 pub use output::Layout;
 use output::{Logs, console_tail, post_mortem, unanswered_accesses};
-use report_file::{Inputs, ReportFile, log_folder};
+use report_file::{ProtectedFiles, ReportFile, log_folder};
 pub use stale::discard_stale_reports;
 use tandem::{
     Error, ErrorKind, Outcome, ProcessSandbox, Series, StopToken, System, SystemBuilder, Verdict,
@@ -104,21 +104,21 @@ impl SessionOptions {
             Err(error) => (SystemSpec::default(), Some(error)),
         };
         self.arrive(&mut spec);
-        let inputs = Inputs::of(&spec, file);
+        let protected = ProtectedFiles::of(&spec, file);
         // The logs come first, since the reports may lie in their folder.
         let folder = self.log_dir.as_deref().map_or(Ok(None), log_folder);
-        let logs = folder.and_then(|folder| Logs::create(folder.as_deref(), &spec, &inputs));
+        let logs = folder.and_then(|folder| Logs::create(folder.as_deref(), &spec, &protected));
         let [result, junit, trace] = [&self.result, &self.junit, &self.trace]
-            .map(|path| path.as_deref().filter(|it| !inputs.might_include(it)));
+            .map(|path| path.as_deref().filter(|it| !protected.might_include(it)));
         // One bad path must not leave an older report at another, so all are tried.
-        let [result_file, junit_file] =
-            [result, junit].map(|path| path.map(|it| ReportFile::create(it, &inputs)).transpose());
+        let [result_file, junit_file] = [result, junit]
+            .map(|path| path.map(|it| ReportFile::create(it, &protected)).transpose());
         let moving = self.decide_move(&mut spec);
         // The peer in the emulated host may be writing the trace, and its lock cannot be seen from here.
         let (trace, trace_if_unmoved) =
             if matches!(moving, Ok(Some(_))) { (None, trace) } else { (trace, None) };
         let open_trace =
-            |path: Option<&Path>| path.map(|it| TraceOutput::create(it, &inputs)).transpose();
+            |path: Option<&Path>| path.map(|it| TraceOutput::create(it, &protected)).transpose();
         let trace = open_trace(trace);
         let mistake = mistake.or(result_file.as_ref().and(junit_file.as_ref()).err().cloned());
 

@@ -13,7 +13,7 @@ use tandem_machine::is_linux;
 use tandem_spec::{Expectations, GuestSpec, SystemSpec};
 
 use super::prefix::Prefixed;
-use super::report_file::{Inputs, ReportFile, cannot_write};
+use super::report_file::{ProtectedFiles, ReportFile, cannot_write};
 use crate::stdio::{self, Raw};
 
 /// Enough for an oops and the panic after it.
@@ -185,7 +185,7 @@ impl Logs {
     pub(super) fn create(
         folder: Option<&Path>,
         spec: &SystemSpec,
-        inputs: &Inputs,
+        protected: &ProtectedFiles,
     ) -> Result<Self, Error> {
         let Some(folder) = folder else { return Ok(Self(BTreeMap::new())) };
         std::fs::create_dir_all(folder).map_err(|error| cannot_write(folder, error))?;
@@ -193,7 +193,7 @@ impl Logs {
         let remotes =
             Vec::from_iter(spec.guests.iter().flat_map(|(name, it)| remote_names(name, it)));
         let create = |name: &String| {
-            let file = ReportFile::create(&folder.join(format!("{}.log", label(name))), inputs)?;
+            let file = ReportFile::create(&folder.join(format!("{}.log", label(name))), protected)?;
             Ok((name.clone(), Arc::new(Mutex::new(file))))
         };
         names.chain(&remotes).map(create).collect::<Result<_, _>>().map(Self)

@@ -9,7 +9,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use tandem::{Error, ErrorKind, StopToken};
-use tandem_spec::SystemSpec;
+use tandem_emulator::meeting::canonical;
+use tandem_spec::{GuestSpec, SystemSpec};
 
 use super::destination::{Destination, identity, link_chain};
 use crate::stdio::{self, Raw};
@@ -17,8 +18,8 @@ use crate::stdio::{self, Raw};
 /// How long a run that was stopped waits for the reader of a report.
 const READER_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The files that no report may overwrite: those that the run reads, and its other reports.
-pub(super) struct Inputs {
+/// The files that no report may overwrite: those that the run uses, and its other reports.
+pub(super) struct ProtectedFiles {
     /// Each with what it is.
     files: Vec<(PathBuf, &'static str)>,
     /// False if the system file has a mistake, so that its kernels are unknown.
@@ -27,21 +28,17 @@ pub(super) struct Inputs {
     reports: RefCell<BTreeMap<(u64, u64), Destination>>,
 }
 
-impl Inputs {
+impl ProtectedFiles {
     pub(super) fn of(spec: &SystemSpec, system_file: Option<&Path>) -> Self {
-        let images = spec.guests.iter().flat_map(|(_, it)| tandem_machine::input_files(it));
-        let images = images.map(|path| (path, "the kernel or the initrd"));
-        let files = images.chain(system_file.map(|path| (path.into(), "the system file")));
+        let files = spec.guests.iter().flat_map(|(_, guest)| files_of(guest));
+        let files = files.chain(system_file.map(|path| (path.into(), "the system file")));
         let is_complete = !spec.guests.is_empty();
         Self { files: files.collect(), is_complete, reports: RefCell::default() }
     }
 
     /// Opens `path` for one more report, and empties nothing.
     pub(super) fn claim(&self, path: &Path, destination: Destination) -> Result<File, Error> {
-        let identity_at = |path: &Path| path.metadata().ok().as_ref().map(identity);
-        if let Some(output) = identity_at(path)
-            && let Some((_, what)) = self.files.iter().find(|it| identity_at(&it.0) == Some(output))
-        {
+        if let Some((_, what)) = self.files.iter().find(|it| is_same_file(&it.0, path)) {
             return Err(cannot_write(path, format!("it is {what}")));
         }
         let file = destination.open(path).map_err(|error| cannot_write(path, error))?;
@@ -66,6 +63,32 @@ impl Inputs {
     }
 }
 
+/// The files that `guest` reads or writes, each with what it is.
+fn files_of(guest: &GuestSpec) -> Vec<(PathBuf, &'static str)> {
+    let mut files = Vec::new();
+    for path in tandem_machine::input_files(guest) {
+        let is_firmware = guest.remoteproc.iter().any(|remote| remote.firmware == path);
+        let what =
+            if is_firmware { "a remote processor's firmware" } else { "the kernel or the initrd" };
+        files.push((path, what));
+    }
+    let symbols = guest.kernel.as_ref().map(|kernel| kernel.with_file_name("vmlinux"));
+    files.extend(symbols.filter(|it| it.is_file()).map(|it| (it, "the kernel's symbol file")));
+    let memories = guest.sockets.ivshmem_plain.iter();
+    files.extend(memories.map(|it| (it.file.clone(), "the shared memory of --ivshmem-plain")));
+    files.extend(guest.core.clone().map(|path| (path, "the core file")));
+    files
+}
+
+/// Whether both paths lead to one file, which need not exist yet.
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let place = |path| canonical(&link_chain(path).last()?).ok();
+    match (one.metadata(), other.metadata()) {
+        (Ok(one), Ok(other)) => identity(&one) == identity(&other),
+        _ => place(one).is_some_and(|it| Some(it) == place(other)),
+    }
+}
+
 pub(super) struct ReportFile {
     path: PathBuf,
     file: File,
@@ -75,9 +98,9 @@ pub(super) struct ReportFile {
 impl ReportFile {
     /// Empties the file before the run: a bad path shows at once, and no old verdict outlives a kill.
     /// A stream keeps what it holds.
-    pub(super) fn create(path: &Path, inputs: &Inputs) -> Result<Self, Error> {
+    pub(super) fn create(path: &Path, protected: &ProtectedFiles) -> Result<Self, Error> {
         let destination = Destination::of(path);
-        let file = inputs.claim(path, destination)?;
+        let file = protected.claim(path, destination)?;
         let is_stream = destination != Destination::OwnFile;
         if !is_stream {
             file.set_len(0).map_err(|error| cannot_write(path, error))?;

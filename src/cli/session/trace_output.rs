@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tandem::{Error, StopToken, Trace};
 
 use super::destination::Destination;
-use super::report_file::{Inputs, ReportFile, cannot_write};
+use super::report_file::{ProtectedFiles, ReportFile, cannot_write};
 
 /// A trace is rewritten in place as it grows, which a stream does not allow. So a trace for a
 /// stream is kept in a temporary file, and copied in one piece at the end.
@@ -18,12 +18,12 @@ pub(super) struct TraceOutput {
 
 impl TraceOutput {
     /// Empties an older trace now, so that it does not outlive a run that fails to start.
-    pub(super) fn create(path: &Path, inputs: &Inputs) -> Result<Self, Error> {
+    pub(super) fn create(path: &Path, protected: &ProtectedFiles) -> Result<Self, Error> {
         if Destination::of(path) == Destination::OwnFile {
-            inputs.claim(path, Destination::OwnFile)?;
+            protected.claim(path, Destination::OwnFile)?;
             return Ok(Self { path: path.into(), file: Trace::prepare_file(path)?, stream: None });
         }
-        let stream = Some(ReportFile::create(path, inputs)?);
+        let stream = Some(ReportFile::create(path, protected)?);
         let file = tempfile::tempfile().map_err(|error| {
             cannot_write(path, format!("cannot make a temporary file: {error}; set TMPDIR"))
         })?;

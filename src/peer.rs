@@ -13,7 +13,7 @@ use tandem_spec::{Error, ErrorKind, Side};
 use crate::event::Event;
 use crate::link::{Link, memory_range};
 use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
-use crate::stop::deadline_after;
+use crate::stop::{deadline_after, has_passed};
 
 /// Something that [`HostPeer::next`] has seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -260,14 +260,11 @@ impl HostPeer {
         timeout: Duration,
     ) -> Result<(), Error> {
         let attached = self.watch.attached.lock().clone()?;
-        if deadline.is_none_or(|at| Instant::now() < at) {
+        if !has_passed(deadline) {
             return Ok(());
         }
         let hint = if attached { "" } else { "; no peer is attached" };
-        Err(Error::new(
-            ErrorKind::TimedOut,
-            format!("gave up after {timeout:?} waiting for {awaited}{hint}"),
-        ))
+        Err(Error::timed_out(timeout, awaited).followed_by(hint))
     }
 }
 

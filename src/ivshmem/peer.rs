@@ -15,7 +15,7 @@ use tandem_spec::{Error, ErrorKind, Side};
 use super::Ivshmem;
 use crate::link::check_range;
 use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
-use crate::stop::deadline_after;
+use crate::stop::{deadline_after, has_passed};
 
 /// How long to wait for a peer's remaining vectors. The protocol does not say how many there are,
 /// so a peer counts as present from its first.
@@ -118,11 +118,8 @@ impl IvshmemPeer {
             if let Some(error) = &state.failure {
                 return Err(error.clone());
             }
-            if deadline.is_some_and(|at| at <= Instant::now()) {
-                return Err(Error::new(
-                    ErrorKind::TimedOut,
-                    format!("gave up after {timeout:?} waiting for a ring"),
-                ));
+            if has_passed(deadline) {
+                return Err(Error::timed_out(timeout, "a ring"));
             }
             let vectors = state.own_vectors.clone();
             drop(state);

@@ -18,7 +18,7 @@ use tandem_spec::{Error, ErrorKind};
 use crate::ivshmem::{Ivshmem, IvshmemPeer};
 use crate::link::Link;
 use crate::peer::HostPeer;
-use crate::stop::deadline_after;
+use crate::stop::{deadline_after, has_passed};
 
 /// What [`RpmsgPeer::receive`] returns.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -198,10 +198,7 @@ impl RpmsgPeer {
         } else {
             ""
         };
-        Err(Error::new(
-            ErrorKind::TimedOut,
-            format!("gave up after {timeout:?} waiting for {awaited}{hint}"),
-        ))
+        Err(Error::timed_out(timeout, awaited).followed_by(hint))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tandem_os::OsError;
 use tandem_sandbox::SandboxError;
@@ -84,6 +85,11 @@ impl Error {
     /// An option is out of range, or the options do not fit together.
     pub fn config(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Config, message)
+    }
+
+    /// A wait of `timeout` for `awaited` has run out.
+    pub fn timed_out(timeout: Duration, awaited: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::TimedOut, format!("gave up after {timeout:?} waiting for {awaited}"))
     }
 
     /// Keeps `cause`, and has its text.

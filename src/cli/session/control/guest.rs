@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use serde_json::{Value, json};
-use tandem::{Error, ErrorKind, Event, Guest, MailboxState, State};
+use tandem::{Error, Event, Guest, MailboxState, State};
 
 use crate::request::{Action, EventKind, Request};
 use crate::status::CommandResult;
@@ -30,8 +30,7 @@ pub(super) fn carry_out(request: &Request, guest: &Guest) -> CommandResult<Value
         Action::Check {} => guest.check_as_at_end(timeout)?,
         Action::Wait {} => {
             let outcome = guest.wait_timeout(timeout);
-            let why = format!("gave up after {timeout:?} waiting for the guest to end");
-            let outcome = outcome.ok_or_else(|| Error::new(ErrorKind::TimedOut, why))?;
+            let outcome = outcome.ok_or_else(|| Error::timed_out(timeout, "the guest to end"))?;
             return Ok(json!({ "outcome": outcome.name(), "exit_status": outcome.exit_status() }));
         }
         Action::Run { ref line } => {

@@ -10,7 +10,7 @@ use crate::event::Event;
 use crate::ivshmem::IvshmemPeer;
 use crate::peer::HostPeer;
 
-const CHANNEL: usize = tandem_rpmsg::CHANNEL as usize;
+pub(super) const CHANNEL: usize = tandem_rpmsg::CHANNEL as usize;
 /// Zephyr's samples set the status without a doorbell, and ring a peer by a guess at its ID.
 const ZEPHYR_POLL: Duration = Duration::from_millis(2);
 
@@ -34,7 +34,7 @@ impl Doorbell {
         }
     }
 
-    /// A peer that has gone needs none, so this cannot fail.
+    /// Errors are ignored: they only mean that the peer has left, and then nobody needs the ring.
     pub(super) fn ring(&self) {
         match self {
             Self::Mailbox(peer) => _ = peer.signal(Event::Data(CHANNEL)),

@@ -6,11 +6,11 @@ mod endpoints;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use doorbell::Doorbell;
 use endpoints::Endpoints;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tandem_os::Worker;
 use tandem_rpmsg::{Bus, Layout, Memory, Message, Role};
 use tandem_spec::{Error, ErrorKind};
@@ -75,8 +75,8 @@ impl RpmsgPeer {
         Self::start(Doorbell::Ivshmem(IvshmemPeer::join(server)?), Role::Remote, Layout::Zephyr(0))
     }
 
-    /// Their host. Zephyr's remote takes a descriptor's address as a pointer, so `address` must be
-    /// where it has mapped the shared memory.
+    /// The host of Zephyr's ivshmem samples. Zephyr's remote uses the address in a descriptor as a
+    /// pointer, so `address` must be where the remote has mapped the shared memory.
     pub fn zephyr_host(server: &Ivshmem, address: u64) -> Result<Self, Error> {
         Self::start(
             Doorbell::Ivshmem(IvshmemPeer::join(server)?),
@@ -176,17 +176,19 @@ impl RpmsgPeer {
                 endpoints.pump();
                 shared.changed.notify_all();
             }
-            if endpoints.bus.take_kick() {
-                shared.doorbell.ring();
+            // The other end can make a ring block, so the lock must not be held across it.
+            let must_kick = endpoints.bus.take_kick();
+            if must_kick {
+                MutexGuard::unlocked(&mut endpoints, || shared.doorbell.ring());
             }
             match (found, endpoints.failure, deadline) {
                 (Some(found), ..) => return Ok(found),
                 (None, Some(failure), _) => return Err(convert(failure)),
+                _ if has_passed(deadline) => break,
+                // A notification may have come while the lock was released, so try again first.
+                _ if must_kick => {}
                 (None, None, None) => shared.changed.wait(&mut endpoints),
-                (None, None, Some(at)) if Instant::now() < at => {
-                    _ = shared.changed.wait_until(&mut endpoints, at)
-                }
-                (None, None, Some(_)) => break,
+                (None, None, Some(at)) => _ = shared.changed.wait_until(&mut endpoints, at),
             }
         }
         let hint = if !shared.doorbell.has_peer() {
@@ -223,5 +225,43 @@ fn convert(error: tandem_rpmsg::Error) -> Error {
 impl fmt::Debug for RpmsgPeer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RpmsgPeer").field("services", &self.services()).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ring_that_blocks_holds_up_no_other_thread() {
+        let (link, patience) = (Link::local(), Duration::from_secs(20));
+        let (host, remote) = (RpmsgPeer::host(&link).unwrap(), RpmsgPeer::remote(&link).unwrap());
+        host.wait_for_connection(1, patience).unwrap();
+        remote.wait_for_connection(1, patience).unwrap();
+        // Without its thread, the remote never empties its doorbell.
+        let RpmsgPeer { _worker: worker, shared: remote } = remote;
+        drop(worker);
+        let Doorbell::Mailbox(peer) = &remote.doorbell else { unreachable!() };
+        let bell = peer.end().incoming(tandem_link::Event::Data(doorbell::CHANNEL));
+        while bell.eventfd().write(u64::MAX - 1).is_err() {
+            bell.take();
+        }
+        let blocking = nix::fcntl::FcntlArg::F_SETFL(nix::fcntl::OFlag::empty());
+        nix::fcntl::fcntl(&**bell, blocking).unwrap();
+
+        let is_unlocked = std::thread::scope(|scope| {
+            scope.spawn(|| host.send(0x500, 0x400, b"hello", patience).unwrap());
+            let (deadline, receive) = (deadline_after(patience), |it: &mut Endpoints| {
+                it.pump();
+                it.take(0x400)
+            });
+            while remote.change(receive).is_none() && !has_passed(deadline) {
+                std::thread::yield_now();
+            }
+            let is_unlocked = host.shared.endpoints.try_lock_for(patience).is_some();
+            bell.take();
+            is_unlocked
+        });
+        assert!(is_unlocked);
     }
 }

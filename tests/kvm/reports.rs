@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::support::node::NODE;
 use crate::support::process::{Finished, Process, TANDEM, command};
+use crate::support::relay::RELAY;
 use crate::support::{PATIENCE, Scratch, assert_has, eventually, junit_cases};
 
 const ALL: &str = "--result result --junit junit --trace trace";
@@ -179,6 +180,25 @@ fn a_path_that_cannot_take_a_report_is_named() {
         shell(&scratch, &format!("guest {options}")).assert_refused(&[why]);
     }
     assert_eq!(read(&scratch, "input"), "precious");
+}
+
+#[test]
+fn a_signal_during_the_search_for_the_fewest_faults_keeps_the_verdict() {
+    for signal in [Signal::SIGKILL, Signal::SIGTERM] {
+        let scratch = Scratch::new();
+        let pair = ["pair", "--ivshmem", "--kernel", RELAY, "--memory", "4"];
+        let faults = ["--a-fault", "delay,time=1ms,at=1", "--a-fault", "delay,time=1h,at=3"];
+        let mut run = command(TANDEM, &[&pair[..], &faults].concat());
+        run.args(["--cmdline", "ivshmem 9", "--timeout", "2"]).args(ALL.split(' '));
+        let mut process = Process::spawn(run.current_dir(scratch.path("")));
+        process.stderr.until("looking for the fewest faults");
+        process.signal(signal);
+        process.finish();
+        let result: Value = serde_json::from_str(&read(&scratch, "result")).unwrap();
+        assert_eq!(result["exit_status"], 124);
+        assert_has(result["replay"].as_str().unwrap(), "at=3");
+        assert_eq!(junit_cases(&scratch.path("junit")).len(), 2);
+    }
 }
 
 #[test]

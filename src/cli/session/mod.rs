@@ -145,17 +145,26 @@ impl SessionOptions {
         let system = series.as_ref().and_then(|series| series.system());
         explain(&verdict, system.as_deref(), &spec, layout);
         let may_shrink = !self.no_shrink && self.control.is_none();
+        let result_report = |replay: Option<&str>| result::report(&verdict, replay, layout);
+        let junit_report = || junit::report(&verdict, system.as_deref(), &spec, layout);
+        // The search for the fewest faults can be long, and SIGKILL during it must not lose the verdict.
+        let write_drafts = |replay: &str| {
+            if let (Ok(Some(file)), Ok(report)) = (&result_file, result_report(Some(replay))) {
+                file.write_draft(&report);
+            }
+            if let (Ok(Some(file)), Ok(report)) = (&junit_file, junit_report()) {
+                file.write_draft(&report);
+            }
+        };
         let replay = series.and_then(|it| {
-            replay::explain(&verdict, &it, &spec, self.repeat.is_some(), may_shrink)
+            replay::explain(&verdict, &it, &spec, self.repeat.is_some(), may_shrink, write_drafts)
         });
         let mut written = Ok(());
         if let Ok(Some(file)) = result_file {
-            written = file
-                .finish(Cursor::new(result::report(&verdict, replay.as_deref(), layout)?), &token);
+            written = file.finish(Cursor::new(result_report(replay.as_deref())?), &token);
         }
         if let Ok(Some(file)) = junit_file {
-            let report = junit::report(&verdict, system.as_deref(), &spec, layout)?;
-            written = written.and(file.finish(Cursor::new(report), &token));
+            written = written.and(file.finish(Cursor::new(junit_report()?), &token));
         }
         written?;
         Ok(verdict.exit_status())

@@ -16,13 +16,15 @@ const TAKING_ANY_TEXT: [&str; 4] = ["cmdline", "exec", "expect", "fail-on"];
 const OF_THE_RUN: [(&str, bool); 3] = [("seed", true), ("repeat", true), ("no-shrink", false)];
 const OF_FAULTS: [(&str, bool); 2] = [("fault", true), ("chaos", false)];
 
-/// Says it on standard error, and returns the command.
+/// Tells of the faults on standard error, and returns the command that repeats a failure.
+/// `before_search` is called before the search for the fewest faults, with the command known so far.
 pub(super) fn explain(
     verdict: &Verdict,
     series: &Series,
     spec: &SystemSpec,
     is_repeated: bool,
     may_shrink: bool,
+    before_search: impl FnOnce(&str),
 ) -> Option<String> {
     if !spec.guests.iter().any(|(_, guest)| guest.fault_rules.is_active()) {
         return None;
@@ -37,6 +39,7 @@ pub(super) fn explain(
     }
     stdio::say(&format!("{} struck{seed}", counted(count)));
     let fewest = (may_shrink && series.can_shrink()).then(|| {
+        before_search(&command(std::env::args_os(), verdict.seed, None));
         stdio::say("looking for the fewest faults that fail; Ctrl-C or --no-shrink skips this");
         let fewest = series.shrink(verdict);
         stdio::say(&match &fewest {

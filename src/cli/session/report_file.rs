@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -112,6 +113,14 @@ impl ReportFile {
         self.copy_from(bytes)
     }
 
+    /// Writes a report that [`Self::finish`] will replace. A stream cannot take one back, so it gets none.
+    pub(super) fn write_draft(&self, report: &str) {
+        if !self.is_stream {
+            // If this fails, so does the final report, with its own message.
+            let _ = self.file.write_all_at(report.as_bytes(), 0);
+        }
+    }
+
     fn copy_from(&mut self, mut source: impl Read) -> Result<(), Error> {
         if self.is_stream {
             // Another descriptor may have added to the same file. A pipe has no end to seek.
@@ -131,6 +140,7 @@ impl ReportFile {
         token: &StopToken,
     ) -> Result<(), Error> {
         if !self.is_stream {
+            self.file.set_len(0).map_err(|error| cannot_write(&self.path, error))?;
             return self.copy_from(source);
         }
         let (path, (sender, done)) = (self.path.clone(), mpsc::channel());

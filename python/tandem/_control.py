@@ -13,7 +13,7 @@ from ._errors import Ended, Error, Finding, TimedOut
 DEFAULT_TIMEOUT = 60.0
 
 # How many seconds an answer may take beyond what its request waits for.
-_PATIENCE = 60.0
+_ANSWER_MARGIN = 60.0
 _LONGEST_TIMEOUT = 365 * 86400.0
 _ERRORS: dict[str | None, type[Error]] = {"timed_out": TimedOut, "ended": Ended, "finding": Finding}
 
@@ -29,6 +29,7 @@ class Connection:
 
     def __init__(self, path: Path, why_ended: Callable[[], str]) -> None:
         self._why_ended = why_ended
+        self._unanswered: str | None = None
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             self._socket.connect(str(path))
@@ -38,15 +39,20 @@ class Connection:
         self._answers = self._socket.makefile("rb")
 
     def ask(self, command: str, timeout: float = 0.0, **fields: object) -> dict[str, Any]:
+        if self._unanswered is not None:
+            raise Ended(f"this connection was closed when {self._unanswered!r} got no answer")
         timeout = min(max(timeout, 0.0), _LONGEST_TIMEOUT)
         request = {"command": command, "timeout_ms": math.ceil(timeout * 1000), **fields}
-        self._socket.settimeout(timeout + _PATIENCE)
+        self._socket.settimeout(timeout + _ANSWER_MARGIN)
         try:
             self._socket.sendall(json.dumps(request).encode() + b"\n")
             line = self._answers.readline()
         except ConnectionError:
             line = b""
         except TimeoutError:
+            # A late answer would be taken for that of the next request.
+            self._unanswered = command
+            self.close()
             raise TimedOut(f"Tandem gave no answer to {command!r}") from None
         if not line.endswith(b"\n"):
             raise Ended(self._why_ended())
@@ -58,7 +64,7 @@ class Connection:
     def hang_up(self) -> None:
         """Closes it, and returns when Tandem has taken its peer off the link."""
         with suppress(OSError, ValueError):
-            self._socket.settimeout(_PATIENCE)
+            self._socket.settimeout(_ANSWER_MARGIN)
             self._socket.shutdown(socket.SHUT_WR)
             self._answers.read()
         self.close()

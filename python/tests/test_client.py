@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -158,3 +159,16 @@ def test_a_restore_takes_memory_and_console_back_and_ends_the_peers(system, node
         assert run["a"].read_memory(0, 1) == b"\0"
         run["a"].write_memory(0, b"x")
         run.restore()
+
+
+def test_a_connection_that_gets_no_answer_times_out_and_has_then_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(tandem._control, "_ANSWER_MARGIN", 0.01)
+    with socket.socket(socket.AF_UNIX) as silent:
+        silent.bind(str(tmp_path / "control"))
+        silent.listen()
+        connection = tandem._control.Connection(tmp_path / "control", lambda: "")
+        with pytest.raises(tandem.TimedOut):
+            connection.ask("peek")
+        with pytest.raises(tandem.Ended, match="'peek' got no answer"):
+            connection.ask("leave")
+        connection.hang_up()

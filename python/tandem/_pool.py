@@ -16,8 +16,8 @@ _REPORTS = ("--junit", "--trace")
 
 class Pool:
     def __init__(self) -> None:
-        # Why systems have booted for each test, by their keys.
-        self.refusals: dict[Hashable, str] = {}
+        # Why a system could not be saved, by its key. Such a system boots anew for each test.
+        self.checkpoint_errors: dict[Hashable, str] = {}
         # The one that was used last comes last.
         self._idle: list[tuple[Hashable, System]] = []
         self._in_use: dict[System, Hashable] = {}
@@ -38,7 +38,7 @@ class Pool:
             entry[1].close()
         system = System(file, options=options, **keys)
         try:
-            if key not in self.refusals and self._saves(system, key, options):
+            if key not in self.checkpoint_errors and self._saves(system, key, options):
                 self._in_use[system] = key
         except BaseException:
             system.close()
@@ -73,7 +73,7 @@ class Pool:
         except Ended:
             return False
         except Error as error:
-            self.refusals[key] = str(error).splitlines()[0]
+            self.checkpoint_errors[key] = str(error).splitlines()[0]
             return False
         return True
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
 # It is a field of each report, because only those reach the summary from a worker of pytest-xdist.
-_REFUSALS = "tandem_refusals"
+_CHECKPOINT_ERRORS = "tandem_checkpoint_errors"
 _SYSTEMS = pytest.StashKey[list[System]]()
 _POOL = pytest.StashKey[Pool]()
 _LONGEST_LOG = 200
@@ -40,8 +40,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_terminal_summary(terminalreporter: "TerminalReporter") -> None:
     reports = (it for group in terminalreporter.stats.values() for it in group)
-    for why in sorted({it for report in reports for it in getattr(report, _REFUSALS, ())}):
-        terminalreporter.write_line(f"tandem: a system has booted for each test: {_printable(why)}")
+    for why in sorted({it for report in reports for it in getattr(report, _CHECKPOINT_ERRORS, ())}):
+        terminalreporter.write_line(
+            f"tandem: a system could not be saved, so it booted anew for each test: {_printable(why)}"
+        )
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    setattr(report, _REFUSALS, list(item.config.stash[_POOL].refusals.values()))
+    setattr(report, _CHECKPOINT_ERRORS, list(item.config.stash[_POOL].checkpoint_errors.values()))
     if report.failed:
         for running in item.stash.get(_SYSTEMS, []):
             for name, text in running.logs().items():

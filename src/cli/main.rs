@@ -1,32 +1,36 @@
 //! The `tandem` command: a thin client of the library.
 
+// A module imports only from those that are listed after it.
 mod broker;
 mod ctl;
 mod doctor;
-mod emulation;
 mod guest;
 mod linux;
 mod new;
 mod pair;
 mod peer;
 mod pingpong;
-mod progress;
 mod qemu_options;
-mod request;
 mod run;
-mod sandbox;
+mod trace;
+mod with_kvm;
+
 mod session;
+
+mod emulation;
+mod limits;
+mod progress;
+mod request;
+mod sandbox;
 mod signals;
 mod status;
 mod stdio;
 mod terminal;
-mod trace;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use tandem_spec::status::SUCCESS;
 
 const EXAMPLES: &str = "\
@@ -102,8 +106,8 @@ enum Command {
     #[command(subcommand)]
     Guest(linux::Action),
     /// Run any command on a KVM that can boot Linux: this machine's, or else an emulated host's
-    #[command(after_help = emulation::with_kvm::VARIABLES)]
-    WithKvm(emulation::with_kvm::Options),
+    #[command(after_help = with_kvm::VARIABLES)]
+    WithKvm(with_kvm::Options),
     #[command(name = tandem_emulator::SUBCOMMAND, hide = true)]
     EmulatedHost {
         role: emulation::Role,
@@ -154,19 +158,13 @@ fn print_usage(error: &clap::Error) -> status::CommandResult {
     Ok(status::WRONG_USAGE)
 }
 
-fn raise_limits() {
-    signals::survive_file_size_limit();
-    // ivshmem takes a descriptor for each vector of each peer. Nothing here uses select().
-    let _ = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
-}
-
 fn run(cli: Cli) -> status::CommandResult {
     // A program that takes this process over must find it as our caller left it.
     if !matches!(cli.command, Some(Command::WithKvm(_))) {
-        raise_limits();
+        limits::raise();
     }
     match cli.command {
-        Some(Command::WithKvm(options)) => emulation::with_kvm::main(options),
+        Some(Command::WithKvm(options)) => with_kvm::main(options),
         Some(Command::EmulatedHost { role, shared }) => emulation::serve(role, shared),
         Some(Command::Guest(action)) => linux::main(action),
         None => guest::main(cli.guest),

@@ -1,10 +1,11 @@
 //! Running in the emulated host: any command with `tandem with-kvm`, and Tandem's own by themselves.
 
 mod moving;
-mod remote;
-pub mod with_kvm;
+
+mod command;
 
 use clap::ValueEnum;
+pub use command::EmulatedCommand;
 pub use moving::{EmulationOptions, INVITED, Move, translate};
 use tandem_spec::status;
 

@@ -17,7 +17,7 @@ use tandem_linux::Silent;
 use tandem_os::Context;
 use tandem_spec::{GdbAddress, GuestSpec};
 
-use super::remote::{Remote, Service};
+use super::command::{EmulatedCommand, Service};
 use crate::progress::Waiting;
 use crate::stdio::{self, Raw};
 
@@ -88,19 +88,19 @@ pub struct Move {
     why: String,
     sockets: Vec<PathBuf>,
     host: Option<EmulatedHost>,
-    remote: Remote,
+    command: EmulatedCommand,
     replacements: Replacements,
 }
 
 impl Move {
     fn new(why: String, sockets: Vec<PathBuf>, host: Option<EmulatedHost>) -> Self {
-        Self { why, sockets, host, remote: Remote::default(), replacements: Vec::new() }
+        Self { why, sockets, host, command: EmulatedCommand::default(), replacements: Vec::new() }
     }
 
     /// Passes standard input on. For a console, a terminal stays one.
     pub fn pass_input(&mut self, is_console: bool) {
-        self.remote.has_input = true;
-        self.remote.terminal.extend((is_console && io::stdin().is_terminal()).then_some(0));
+        self.command.has_input = true;
+        self.command.terminal.extend((is_console && io::stdin().is_terminal()).then_some(0));
     }
 
     /// Lets what the command writes to `path` go to `stream`, or else to its own descriptor `fd`.
@@ -108,8 +108,8 @@ impl Move {
         let fd = stream.map_or_else(
             |fd| fd,
             |file| {
-                let fd = self.remote.outputs.last().map_or(FIRST_STREAM, |last| last.0 + 1);
-                self.remote.outputs.push((fd, Box::new(Raw(file))));
+                let fd = self.command.outputs.last().map_or(FIRST_STREAM, |last| last.0 + 1);
+                self.command.outputs.push((fd, Box::new(Raw(file))));
                 fd
             },
         );
@@ -119,14 +119,14 @@ impl Move {
     /// Serves the control socket at `path` on this machine.
     pub fn pass_control(&mut self, path: &Path) -> Result<(), Error> {
         let inside = self.replace(path, MEMORY_FOLDER)?;
-        self.remote.sockets.push((Service::Control(path.into()), inside));
+        self.command.sockets.push((Service::Control(path.into()), inside));
         Ok(())
     }
 
     /// Listens for gdb at `address` on this machine. The command knows that socket as `path`.
     pub fn pass_gdb(&mut self, address: &GdbAddress, path: &Path) -> Result<(), Error> {
         let inside = self.replace(path, MEMORY_FOLDER)?;
-        self.remote.sockets.push((Service::Gdb(address.clone()), inside));
+        self.command.sockets.push((Service::Gdb(address.clone()), inside));
         Ok(())
     }
 
@@ -157,17 +157,17 @@ impl Move {
         for socket in self.sockets.clone() {
             self.replace(&socket, MEMORY_FOLDER)?;
         }
-        let for_gdb = self.remote.sockets.iter().any(|it| matches!(it.0, Service::Gdb(_)));
+        let for_gdb = self.command.sockets.iter().any(|it| matches!(it.0, Service::Gdb(_)));
         let host =
             self.host.map_or_else(|| EmulatedHost::join(&self.sockets, for_gdb, waiting), Ok)?;
         let program = std::env::current_exe().context("find Tandem's own program")?;
-        self.remote.words =
+        self.command.words =
             [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
         let replacements =
             serde_json::to_string(&self.replacements).context("describe the move")?;
-        self.remote.variables =
+        self.command.variables =
             vec![(MOVED.into(), replacements.into()), ("TMPDIR".into(), MEMORY_FOLDER.into())];
-        let ending = self.remote.run(&host, waiting)?;
+        let ending = self.command.run(&host, waiting)?;
         match (ending.status.signal(), ending.unwritten) {
             (Some(signal), _) => Ok(Err(Outcome::Signalled(signal))),
             (None, Some(error)) if ending.status.success() => {

@@ -11,11 +11,11 @@ use tandem::Outcome;
 use tandem_emulator::EmulatedHost;
 use tandem_spec::GuestSpec;
 
-use super::remote::Remote;
+use crate::emulation::EmulatedCommand;
 use crate::progress::{Waiting, cancellable};
 use crate::session::discard_stale_reports;
 use crate::status::CommandResult;
-use crate::stdio;
+use crate::{limits, stdio};
 
 pub const VARIABLES: &str = "\
 On hardware KVM, this simply runs the command. These variables change the emulated host:
@@ -40,7 +40,7 @@ pub fn main(Options { words }: Options) -> CommandResult {
         stdio::say(&format!("cannot run {}: {error}", words[0].display()));
         return Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
     }
-    crate::raise_limits();
+    limits::raise();
     let began = SystemTime::now();
     let status = cancellable(|waiting| emulate(&words, waiting));
     // A command that was cancelled, or never started, may not have replaced its reports.
@@ -56,9 +56,14 @@ fn emulate(words: &[OsString], waiting: &Waiting) -> CommandResult {
         terminal.extend([0, 1].into_iter().chain(io::stderr().is_terminal().then_some(2)));
     }
     let variables = vec![("TMPDIR".into(), "/dev/shm".into())];
-    let remote =
-        Remote { words: words.into(), variables, has_input: true, terminal, ..Remote::default() };
-    let ending = remote.run(&EmulatedHost::private(waiting)?, waiting)?;
+    let command = EmulatedCommand {
+        words: words.into(),
+        variables,
+        has_input: true,
+        terminal,
+        ..EmulatedCommand::default()
+    };
+    let ending = command.run(&EmulatedHost::private(waiting)?, waiting)?;
     match (ending.signal.map(|it| it as i32).or(ending.status.signal()), ending.unwritten) {
         (Some(signal), _) => Ok(Outcome::Signalled(signal).exit_status()),
         (None, Some(error)) => Err(error.into()),

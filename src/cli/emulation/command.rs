@@ -30,7 +30,7 @@ const READER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A command, and what it gets of this process.
 #[derive(Default)]
-pub struct Remote {
+pub struct EmulatedCommand {
     pub words: Vec<OsString>,
     /// In addition to ours.
     pub variables: Vec<(OsString, OsString)>,
@@ -70,7 +70,7 @@ pub struct Ending {
     pub unwritten: Option<io::Error>,
 }
 
-impl Remote {
+impl EmulatedCommand {
     /// Call before any thread exists, or on the only one that has not blocked the signals.
     pub fn run(mut self, host: &EmulatedHost, waiting: &Waiting) -> Result<Ending, Error> {
         let mut listeners = Vec::new();

@@ -4,7 +4,9 @@ use quick_junit::{NonSuccessKind, Report, SerializeError, TestCase, TestCaseStat
 use tandem::{MemberVerdict, Outcome, OutputStream, System, TestResult, TestStatus, Verdict};
 use tandem_spec::{SystemSpec, status};
 
-use super::output::{Layout, console_tail, label};
+use super::evidence::console_tail;
+use super::logs::label;
+use super::output::Layout;
 
 /// quick-junit drops tabs. This stands in for them until the XML is made; text never holds it.
 const TAB: char = '\u{fffe}';

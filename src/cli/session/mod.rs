@@ -1,18 +1,24 @@
 //! What `tandem --kernel`, `tandem pair` and `tandem run` share: each runs one system in the
 //! sandbox, on the standard streams, and reports its verdict.
 
+// A module imports only from those that are listed after it.
 mod control;
-mod destination;
 mod junit;
-mod output;
-mod prefix;
 mod relocation;
 mod repeat;
 mod replay;
-mod report_file;
 mod result;
 mod stale;
 mod trace_output;
+
+mod evidence;
+mod output;
+
+mod logs;
+mod prefix;
+mod report_file;
+
+mod destination;
 
 use std::io::Cursor;
 use std::path::{Path, PathBuf};
@@ -20,15 +26,15 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use control::ControlSocket;
+use logs::Logs;
 pub use output::Layout;
-use output::{Logs, console_tail, post_mortem, unanswered_accesses};
-use report_file::{ProtectedFiles, ReportFile, log_folder};
+use report_file::{ProtectedFiles, ReportFile};
 pub use stale::discard_stale_reports;
 use tandem::{
     Error, ErrorKind, Outcome, ProcessSandbox, Series, StopToken, System, SystemBuilder, Verdict,
 };
 use tandem_os::Context;
-use tandem_spec::{SystemSpec, status, values};
+use tandem_spec::{SystemSpec, values};
 use trace_output::TraceOutput;
 
 use crate::emulation::{EmulationOptions, Move};
@@ -106,8 +112,7 @@ impl SessionOptions {
         self.arrive(&mut spec);
         let protected = ProtectedFiles::of(&spec, file);
         // The logs come first, since the reports may lie in their folder.
-        let folder = self.log_dir.as_deref().map_or(Ok(None), log_folder);
-        let logs = folder.and_then(|folder| Logs::create(folder.as_deref(), &spec, &protected));
+        let logs = Logs::create(self.log_dir.as_deref(), &spec, &protected);
         let [result, junit, trace] = [&self.result, &self.junit, &self.trace]
             .map(|path| path.as_deref().filter(|it| !protected.might_include(it)));
         // One bad path must not leave an older report at another, so all are tried.
@@ -143,7 +148,7 @@ impl SessionOptions {
         }
         verdict.elapsed = started.elapsed();
         let system = series.as_ref().and_then(|series| series.system());
-        explain(&verdict, system.as_deref(), &spec, layout);
+        evidence::explain(&verdict, system.as_deref(), &spec, layout);
         let may_shrink = !self.no_shrink && self.control.is_none();
         let result_report = |replay: Option<&str>| result::report(&verdict, replay, layout);
         let junit_report = || junit::report(&verdict, system.as_deref(), &spec, layout);
@@ -308,34 +313,4 @@ fn connect_input(system: &System, token: &StopToken) -> Result<Option<RawMode>, 
     });
     typist.context("start a thread")?;
     Ok(raw_mode)
-}
-
-/// Says on standard error why the run failed, after the end of each hidden console that may tell more.
-fn explain(verdict: &Verdict, system: Option<&System>, spec: &SystemSpec, layout: Layout) {
-    // A command, or a guest that chose its status, has spoken for itself.
-    let is_own_status = matches!(verdict.outcome, Outcome::Exited(_) | Outcome::DebugExit(_));
-    if verdict.passed() || is_own_status && layout == Layout::OneGuest {
-        return;
-    }
-    let has_evidence = is_own_status || matches!(verdict.outcome, Outcome::Found(_));
-    let is_asked_for = verdict.outcome == Outcome::Signalled(nix::libc::SIGQUIT);
-    if is_asked_for
-        || !has_evidence && (status::UNEXPECTED..=status::FAILED).contains(&verdict.exit_status())
-    {
-        for ((name, guest), (_, guest_spec)) in
-            system.iter().flat_map(|it| it.guests()).zip(&spec.guests)
-        {
-            let is_suspect = verdict.failed_member.as_ref().is_none_or(|failed| failed == name);
-            if is_suspect && layout.console_of(guest_spec, spec).is_none() {
-                stdio::write_errors(console_tail(guest, &layout.prefix(name)));
-            }
-            if is_suspect && verdict.exit_status() != status::UNEXPECTED {
-                let prefix = layout.prefix(name);
-                stdio::write_errors(
-                    unanswered_accesses(guest, &prefix) + &post_mortem(guest, &prefix),
-                );
-            }
-        }
-    }
-    stdio::say(&verdict.to_string());
 }

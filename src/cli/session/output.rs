@@ -1,25 +1,16 @@
 //! Which of a system's output goes to the standard streams, and to the logs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::{self, Write};
-use std::path::Path;
-use std::sync::Arc;
+use std::io;
 
-use parking_lot::Mutex;
-use tandem::{Error, Finding, Guest, ONLY_GUEST, OutputStream, remote_names};
-use tandem_findings::console_text;
+use tandem::{Finding, ONLY_GUEST, OutputStream, remote_names};
 use tandem_machine::is_linux;
 use tandem_spec::{Expectations, GuestSpec, SystemSpec};
 
+use super::logs::{Logs, Writer};
 use super::prefix::Prefixed;
-use super::report_file::{ProtectedFiles, ReportFile, cannot_write};
 use crate::stdio::{self, Raw};
-
-/// Enough for an oops and the panic after it.
-const CONSOLE_LINES: usize = 300;
-
-type Writer = Box<dyn Write + Send>;
 
 /// The command that runs the system, on which the form of its output and its reports depends.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,12 +96,7 @@ impl Layout {
                 guest => (Some(stream), guest.is_none()),
             };
             let shown = shown_on.map(|standard| self.standard_stream(standard, name));
-            match logs.0.get(name).filter(|_| is_logged) {
-                Some(log) => {
-                    Some(Box::new(Logged(log.clone(), shown.unwrap_or(Box::new(io::sink())))))
-                }
-                None => shown,
-            }
+            if is_logged { logs.tee(name, shown) } else { shown }
         }
     }
 
@@ -133,83 +119,5 @@ impl Layout {
             _ => Box::new(Raw(io::stdout())),
         };
         if name == ONLY_GUEST { raw } else { Box::new(Prefixed::new(format!("[{name}] "), raw)) }
-    }
-}
-
-/// What reports and logs call a member.
-pub(super) fn label(name: &str) -> &str {
-    if name == ONLY_GUEST { "guest" } else { name }
-}
-
-/// The end of a console, each line after `prefix`. The lines of the guest's findings are left out,
-/// since those are shown by themselves.
-pub(super) fn console_tail(guest: &Guest, prefix: &str) -> String {
-    let findings = guest.findings();
-    let shown = findings.iter().filter(|it| !it.is_allowed).flat_map(|it| it.report.lines());
-    let shown = BTreeSet::from_iter(shown);
-    // Even a quiet boot puts its errors on the console, and those must not come twice.
-    let mut lines = guest.boot_log().to_vec();
-    let logged = BTreeSet::from_iter(guest.boot_log().iter().map(|line| console_text(line)));
-    let console = guest.console().last_lines(CONSOLE_LINES);
-    let is_whole = console.len() < CONSOLE_LINES;
-    lines.retain(|_| is_whole);
-    lines.extend(
-        console.into_iter().filter(|line| !is_whole || !logged.contains(console_text(line))),
-    );
-    lines
-        .iter()
-        .filter(|line| !shown.contains(console_text(line).trim_end()))
-        .map(|line| format!("{prefix}{line}\n"))
-        .collect()
-}
-
-/// Where the guest has looked for hardware that we lack. It may be why it hangs or has crashed.
-pub(super) fn unanswered_accesses(guest: &Guest, prefix: &str) -> String {
-    let line = |access| format!("tandem: {prefix}no device answered at {access}\n");
-    guest.stats().unanswered.iter().rev().map(line).collect()
-}
-
-pub(super) fn post_mortem(guest: &Guest, prefix: &str) -> String {
-    guest
-        .post_mortem()
-        .iter()
-        .flat_map(|it| it.lines())
-        .map(|line| format!("tandem: {prefix}{line}\n"))
-        .collect()
-}
-
-/// The files of `--log-dir`, by member.
-pub(super) struct Logs(BTreeMap<String, Arc<Mutex<ReportFile>>>);
-
-impl Logs {
-    pub(super) fn create(
-        folder: Option<&Path>,
-        spec: &SystemSpec,
-        protected: &ProtectedFiles,
-    ) -> Result<Self, Error> {
-        let Some(folder) = folder else { return Ok(Self(BTreeMap::new())) };
-        std::fs::create_dir_all(folder).map_err(|error| cannot_write(folder, error))?;
-        let names = spec.guests.iter().map(|it| &it.0).chain(spec.processes.iter().map(|it| &it.0));
-        let remotes =
-            Vec::from_iter(spec.guests.iter().flat_map(|(name, it)| remote_names(name, it)));
-        let create = |name: &String| {
-            let file = ReportFile::create(&folder.join(format!("{}.log", label(name))), protected)?;
-            Ok((name.clone(), Arc::new(Mutex::new(file))))
-        };
-        names.chain(&remotes).map(create).collect::<Result<_, _>>().map(Self)
-    }
-}
-
-/// Also copies what is written to a log.
-struct Logged(Arc<Mutex<ReportFile>>, Writer);
-
-impl Write for Logged {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().write(bytes).map_err(io::Error::other)?;
-        self.1.write_all(bytes).map(|()| bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.1.flush()
     }
 }

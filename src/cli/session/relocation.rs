@@ -6,9 +6,10 @@ use nix::libc::{STDERR_FILENO, STDOUT_FILENO};
 use tandem::Error;
 use tandem_spec::{GdbAddress, SystemSpec};
 
+use super::SessionOptions;
 use super::destination::Destination;
+use super::output::Layout;
 use super::report_file::cannot_write;
-use super::{Layout, SessionOptions};
 use crate::emulation::{Move, translate};
 
 fn sockets(spec: &mut SystemSpec) -> impl Iterator<Item = &mut PathBuf> {

@@ -163,15 +163,3 @@ pub(super) fn cannot_write(
 ) -> Error {
     Error::from_cause(ErrorKind::Output, why).about(format!("cannot write {}", path.display()))
 }
-
-/// The folder to make for `--log-dir`, which may be behind a symbolic link. `None` for /dev/null.
-pub(super) fn log_folder(path: &Path) -> Result<Option<PathBuf>, Error> {
-    match path.canonicalize() {
-        Ok(real) if real == Path::new("/dev/null") => Ok(None),
-        _ if path.is_dir() => Ok(Some(path.into())),
-        _ if path.exists() || path == Path::new("-") => {
-            Err(cannot_write(path, "--log-dir takes a folder, for one log of each member"))
-        }
-        _ => Ok(link_chain(path).last()),
-    }
-}

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use tandem::{Fault, Finding, MemberVerdict, Outcome, Stats, TestResult, Tuning, Verdict};
 
-use super::Layout;
+use super::output::Layout;
 
 #[derive(Serialize)]
 struct Summary {

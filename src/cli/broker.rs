@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 
 use clap::Args;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tandem::{Broker, BrokerBuilder, Outcome, ProcessSandbox};
+use tandem_os::await_readable;
 use tandem_spec::values;
 
 use crate::emulation::{EmulationOptions, translate};
@@ -61,10 +61,7 @@ pub fn main(mut options: Options) -> CommandResult {
         let on_violation = sender.clone();
         stdio::spawn("sandbox", move || {
             while confinement.check().is_ok() {
-                let _ = poll(
-                    &mut [PollFd::new(confinement.as_fd(), PollFlags::POLLIN)],
-                    PollTimeout::NONE,
-                );
+                let _ = await_readable([confinement.as_fd()], None);
             }
             let _ = on_violation.send(Message::Violation);
         })?;

@@ -18,6 +18,8 @@ mod with_kvm;
 mod session;
 
 mod emulation;
+
+mod control_socket;
 mod limits;
 mod progress;
 mod request;

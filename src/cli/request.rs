@@ -58,7 +58,7 @@ pub enum Action {
         /// The word that comes with DATA; only while no peer is attached
         #[arg(long, value_parser = word)]
         word: Option<u32>,
-        /// Which mailbox, in the order of --mbox-peer
+        /// Which mailbox, in the order of its slot
         #[arg(long, value_name = "N", default_value_t)]
         #[serde(default)]
         mailbox: usize,

@@ -2,13 +2,16 @@
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::mpsc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::terminal::{self, EscapeKey};
+
+/// How long a command that was stopped waits for the reader of its output.
+const READER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     std::thread::Builder::new().name(format!("tandem-{name}")).spawn(work).map(drop)
@@ -35,6 +38,18 @@ pub fn write_errors(text: String) {
     match spawned {
         Ok(()) => _ = done.recv_timeout(Duration::from_secs(1)),
         Err(_) => _ = Raw(io::stderr()).write_all(text.as_bytes()),
+    }
+}
+
+/// Waits for a message from a thread that writes to a stream. The stream's reader may stall, so once
+/// `is_stopped` holds, the wait is limited. `None` if it has run out, or all senders are gone.
+pub fn await_writer<T>(messages: &Receiver<T>, is_stopped: impl Fn() -> bool) -> Option<T> {
+    loop {
+        let was_stopped = is_stopped();
+        match messages.recv_timeout(READER_TIMEOUT) {
+            Err(RecvTimeoutError::Timeout) if !was_stopped => {}
+            received => return received.ok(),
+        }
     }
 }
 

@@ -6,9 +6,8 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
@@ -16,17 +15,13 @@ use tandem::Error;
 use tandem_emulator::wire::{Launch, Order};
 use tandem_emulator::{EmulatedHost, RunningCommand};
 use tandem_gdb::Listener;
-use tandem_link::PrivateListener;
 use tandem_os::{Context, EventFlag, await_readable};
 use tandem_spec::{GdbAddress, status};
 
 use crate::progress::Waiting;
-use crate::signals;
 use crate::stdio::{self, Raw};
 use crate::terminal::RawMode;
-
-/// How long a command that was cut short waits for the readers of its output.
-const READER_TIMEOUT: Duration = Duration::from_secs(3);
+use crate::{control_socket, signals};
 
 /// A command, and what it gets of this process.
 #[derive(Default)]
@@ -52,11 +47,7 @@ pub enum Service {
 impl Service {
     fn bind(&self) -> Result<Listener, Error> {
         match self {
-            Self::Control(path) => {
-                PrivateListener::bind(path).map(Listener::Socket).map_err(|error| {
-                    Error::from(error).about(format!("control socket {}", path.display()))
-                })
-            }
+            Self::Control(path) => control_socket::bind(path).map(Listener::Socket),
             Self::Gdb(address) => Listener::bind(address),
         }
     }
@@ -125,13 +116,8 @@ impl EmulatedCommand {
         let is_cut_short =
             || signal.get().is_some() || status.code() == Some(status::TIMED_OUT.into());
         let mut unwritten = None;
-        loop {
-            let was_cut_short = is_cut_short();
-            match failures.recv_timeout(READER_TIMEOUT) {
-                Ok(error) => unwritten = unwritten.or(Some(error)),
-                Err(RecvTimeoutError::Timeout) if !was_cut_short => {}
-                Err(_) => break,
-            }
+        while let Some(error) = stdio::await_writer(&failures, is_cut_short) {
+            unwritten = unwritten.or(Some(error));
         }
         if !problem.is_empty() {
             stdio::say(problem.trim_end());

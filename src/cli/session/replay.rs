@@ -3,15 +3,14 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
+use clap::{Arg, Args, Command};
 use tandem::{Fault, Outcome, Series, Verdict};
-use tandem_spec::SystemSpec;
+use tandem_spec::{GuestSpec, SystemSpec};
 
 use crate::stdio;
 
 /// Guests run on real CPUs, so the same faults need not fail each time. The command tries this often.
 const TRIES: &str = "100";
-/// The options whose value may begin with a hyphen, and so may look like one of those below.
-const TAKING_ANY_TEXT: [&str; 4] = ["cmdline", "exec", "expect", "fail-on"];
 /// The options that choose a run, and whether each takes a value.
 const OF_THE_RUN: [(&str, bool); 3] = [("seed", true), ("repeat", true), ("no-shrink", false)];
 const OF_FAULTS: [(&str, bool); 2] = [("fault", true), ("chaos", false)];
@@ -85,6 +84,10 @@ fn without(
     mut line: impl Iterator<Item = OsString>,
     options: &[(&str, bool)],
 ) -> (Vec<OsString>, Vec<OsString>) {
+    // A value that may begin with a hyphen can look like one of `options`.
+    let guest = GuestSpec::augment_args(Command::new("guest"));
+    let taking_any_text = guest.get_arguments().filter(|it| it.is_allow_hyphen_values_set());
+    let taking_any_text = Vec::from_iter(taking_any_text.filter_map(Arg::get_long));
     let mut kept = Vec::new();
     while let Some(word) = line.next() {
         let text = word.to_string_lossy().into_owned();
@@ -97,7 +100,7 @@ fn without(
         match options.iter().find(|(it, _)| *it == name) {
             Some((_, true)) if !is_whole => drop(line.next()),
             Some(_) => {}
-            None if TAKING_ANY_TEXT.contains(&name) && !is_whole => {
+            None if taking_any_text.contains(&name) && !is_whole => {
                 kept.extend([word].into_iter().chain(line.next()))
             }
             None => kept.push(word),

@@ -6,8 +6,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::sync::mpsc;
 
 use tandem::{Error, ErrorKind, StopToken};
 use tandem_emulator::meeting::canonical;
@@ -15,9 +14,6 @@ use tandem_spec::{GuestSpec, SystemSpec};
 
 use super::destination::{Destination, identity, link_chain};
 use crate::stdio::{self, Raw};
-
-/// How long a run that was stopped waits for the reader of a report.
-const READER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The files that no report may overwrite: those that the run uses, and its other reports.
 pub(super) struct ProtectedFiles {
@@ -146,14 +142,8 @@ impl ReportFile {
         let (path, (sender, done)) = (self.path.clone(), mpsc::channel());
         stdio::spawn("report", move || _ = sender.send(self.copy_from(source)))
             .map_err(|error| cannot_write(&path, error))?;
-        loop {
-            let was_stopped = token.reason().is_some();
-            match done.recv_timeout(READER_TIMEOUT) {
-                Ok(copied) => return copied,
-                Err(RecvTimeoutError::Timeout) if !was_stopped => {}
-                Err(_) => return Err(cannot_write(&path, "its reader does not take the report")),
-            }
-        }
+        stdio::await_writer(&done, || token.reason().is_some())
+            .unwrap_or_else(|| Err(cannot_write(&path, "its reader does not take the report")))
     }
 }
 

@@ -4,8 +4,9 @@ use std::os::unix::process::ExitStatusExt;
 
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use serde_json::{Value, json};
-use tandem::{Error, Event, Guest, MailboxState, State};
+use tandem::{Error, Guest, MailboxState, State};
 
+use super::peer::event_of;
 use crate::request::{Action, EventKind, Request};
 use crate::status::CommandResult;
 
@@ -18,9 +19,8 @@ pub(super) fn carry_out(request: &Request, guest: &Guest) -> CommandResult<Value
         Action::Resume {} => guest.resume(),
         Action::Restart {} => guest.restart()?,
         Action::Inject { mailbox, channel, event, word } => match (event, word) {
-            (EventKind::Data, None) => guest.inject(mailbox, Event::Data(channel))?,
+            (_, None) => guest.inject(mailbox, event_of(event, channel))?,
             (EventKind::Data, Some(word)) => guest.inject_word(mailbox, channel, word)?,
-            (EventKind::TxDone, None) => guest.inject(mailbox, Event::TxDone(channel))?,
             (EventKind::TxDone, Some(_)) => return Err("only a data event carries a word".into()),
         },
         Action::Counters {} => return Ok(json!(guest.stats())),

@@ -16,7 +16,7 @@ use tandem_os::{Role, Worker};
 
 use crate::request::{self, Action, Request};
 use crate::status::CommandResult;
-use crate::stdio;
+use crate::{control_socket, stdio};
 use guest::carry_out;
 use peer::ScriptedPeer;
 use rpmsg::ScriptedRpmsg;
@@ -28,8 +28,7 @@ pub(super) struct ControlSocket(PrivateListener);
 
 impl ControlSocket {
     pub(super) fn bind(path: &Path) -> Result<Self, Error> {
-        let failed = |error| Error::from(error).about(format!("control socket {}", path.display()));
-        PrivateListener::bind(path).map(Self).map_err(failed)
+        control_socket::bind(path).map(Self)
     }
 
     /// `token` must be the system's. Dropping the worker removes the socket.

@@ -17,10 +17,6 @@ impl ScriptedPeer {
         request: &Request,
         system: &System,
     ) -> CommandResult<Option<Value>> {
-        let event = |kind, channel| match kind {
-            EventKind::Data => Event::Data(channel),
-            EventKind::TxDone => Event::TxDone(channel),
-        };
         let joined = self.0.as_ref().ok_or("this connection has joined no link");
         match request.action {
             Action::Join { .. } if joined.is_ok() => {
@@ -34,9 +30,9 @@ impl ScriptedPeer {
             }
             Action::Leave {} => self.0 = None,
             Action::Send { channel, word } => joined?.send(channel, word)?,
-            Action::Signal { channel, event: kind } => joined?.signal(event(kind, channel))?,
-            Action::Await { channel, event: kind } => {
-                joined?.wait(event(kind, channel), request.timeout())?
+            Action::Signal { channel, event } => joined?.signal(event_of(event, channel))?,
+            Action::Await { channel, event } => {
+                joined?.wait(event_of(event, channel), request.timeout())?
             }
             Action::Receive { channel } => {
                 return Ok(Some(json!({ "word": joined?.receive(channel, request.timeout())? })));
@@ -50,5 +46,12 @@ impl ScriptedPeer {
             _ => return Ok(None),
         }
         Ok(Some(json!({})))
+    }
+}
+
+pub(super) fn event_of(kind: EventKind, channel: usize) -> Event {
+    match kind {
+        EventKind::Data => Event::Data(channel),
+        EventKind::TxDone => Event::TxDone(channel),
     }
 }

@@ -12,7 +12,7 @@ use tandem_spec::{Error, ErrorKind, Side};
 
 use crate::event::Event;
 use crate::link::{Link, memory_range};
-use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
+use crate::queue::{self, OpenQueues, PeerEnd, Queue, QueueLink};
 use crate::stop::{deadline_after, has_passed};
 
 /// Something that [`HostPeer::next`] has seen.
@@ -213,14 +213,14 @@ impl HostPeer {
     /// takes the channel's DATA events, so do not wait for them here meanwhile.
     pub fn queue(&self, channel: usize) -> Result<Queue<'_>, Error> {
         let data = Event::Data(channel).checked()?;
-        let remote = Box::new(move || {
+        let peer_end = Box::new(move || {
             let peer = self.end.peer();
             // An end that cannot follow its link any more has lost its peer.
             let doorbell = self.watch.attached.lock().is_ok().then(|| peer.signal(data).clone());
-            Remote { is_attached: peer.attached && doorbell.is_some(), doorbell }
+            PeerEnd { is_attached: peer.attached && doorbell.is_some(), doorbell }
         });
         let (memory, incoming) = (self.end.memory(), self.end.incoming(data).clone());
-        Wiring { memory, side: self.side(), open: &self.watch.queues, incoming, remote }
+        QueueLink { memory, side: self.side(), open: &self.watch.queues, incoming, peer_end }
             .open(channel)
     }
 

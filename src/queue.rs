@@ -42,7 +42,7 @@ impl OpenQueues {
 }
 
 /// The other end of a channel, as it is at one moment.
-pub(crate) struct Remote {
+pub(crate) struct PeerEnd {
     /// The eventfd that rings the peer. Each peer has its own, so a new one means that the peer was
     /// replaced.
     pub(crate) doorbell: Option<Arc<EventFlag>>,
@@ -50,15 +50,15 @@ pub(crate) struct Remote {
 }
 
 /// What a queue needs from its link. `HostPeer` and `IvshmemPeer` each provide it.
-pub(crate) struct Wiring<'a> {
+pub(crate) struct QueueLink<'a> {
     pub(crate) memory: &'a SharedMemory,
     pub(crate) side: Side,
     pub(crate) open: &'a OpenQueues,
     pub(crate) incoming: Arc<EventFlag>,
-    pub(crate) remote: Box<dyn Fn() -> Remote + Send + Sync + 'a>,
+    pub(crate) peer_end: Box<dyn Fn() -> PeerEnd + Send + Sync + 'a>,
 }
 
-impl<'a> Wiring<'a> {
+impl<'a> QueueLink<'a> {
     pub(crate) fn open(self, channel: usize) -> Result<Queue<'a>, tandem_spec::Error> {
         // SAFETY: the region goes into a `Queue<'a>`, whose doorbells borrow the memory for `'a`.
         let (region, side) = (unsafe { region(self.memory, channel) }?, self.side);
@@ -67,8 +67,8 @@ impl<'a> Wiring<'a> {
             Some(_) => return Err(in_use(channel)),
             free => *free = Some(link_changed.clone()),
         }
-        let known = (self.remote)().doorbell;
-        let doorbells = Doorbells { wiring: self, channel, link_changed, known, rung: 0 };
+        let known = (self.peer_end)().doorbell;
+        let doorbells = Doorbells { link: self, channel, link_changed, known, rung: 0 };
         Ok(Queue::open(region, side, doorbells)?)
     }
 }
@@ -114,7 +114,7 @@ unsafe fn region(memory: &SharedMemory, channel: usize) -> Result<Region, tandem
 
 /// How a [`Queue`] on the host rings and sleeps.
 pub struct Doorbells<'a> {
-    wiring: Wiring<'a>,
+    link: QueueLink<'a>,
     channel: usize,
     link_changed: Arc<EventFlag>,
     /// The peer's doorbell when the link was last checked.
@@ -138,17 +138,17 @@ impl Platform for Doorbells<'_> {
 
     fn ring(&mut self) {
         self.rung += 1;
-        if let Some(doorbell) = (self.wiring.remote)().doorbell {
+        if let Some(doorbell) = (self.link.peer_end)().doorbell {
             doorbell.raise();
         }
     }
 
     fn collect(&mut self) -> LinkNews {
-        self.wiring.incoming.take();
+        self.link.incoming.take();
         if !self.link_changed.take() {
             return LinkNews::Quiet;
         }
-        let Remote { doorbell, is_attached } = (self.wiring.remote)();
+        let PeerEnd { doorbell, is_attached } = (self.link.peer_end)();
         let before = std::mem::replace(&mut self.known, doorbell);
         let is_same =
             |old: Arc<EventFlag>| self.known.as_ref().is_some_and(|it| Arc::ptr_eq(it, &old));
@@ -164,13 +164,13 @@ impl Platform for Doorbells<'_> {
         Self: 'a,
     {
         let deadline = (deadline != u64::MAX).then(|| *EPOCH + Duration::from_nanos(deadline));
-        let signals = channels.flat_map(|it| [&*it.wiring.incoming, &it.link_changed]);
+        let signals = channels.flat_map(|it| [&*it.link.incoming, &it.link_changed]);
         EventFlag::wait_for_any(signals, deadline);
     }
 }
 
 impl Drop for Doorbells<'_> {
     fn drop(&mut self) {
-        self.wiring.open.0.lock()[self.channel] = None;
+        self.link.open.0.lock()[self.channel] = None;
     }
 }

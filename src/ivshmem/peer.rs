@@ -14,7 +14,7 @@ use tandem_spec::{Error, ErrorKind, Side};
 
 use super::Ivshmem;
 use crate::link::check_range;
-use crate::queue::{self, OpenQueues, Queue, Remote, Wiring};
+use crate::queue::{self, OpenQueues, PeerEnd, Queue, QueueLink};
 use crate::stop::{deadline_after, has_passed};
 
 /// How long to wait for a peer's remaining vectors. The protocol does not say how many there are,
@@ -156,13 +156,13 @@ impl IvshmemPeer {
         }
         let incoming = self.doorbell(self.id(), channel);
         let incoming = incoming.ok_or_else(|| lacking(format!("vector {channel} at this peer")))?;
-        let remote = Box::new(move || {
+        let peer_end = Box::new(move || {
             let doorbell = self.client.doorbell(peer, channel);
-            Remote { is_attached: doorbell.is_some(), doorbell }
+            PeerEnd { is_attached: doorbell.is_some(), doorbell }
         });
         let side = if self.id() < peer { Side::Zero } else { Side::One };
         let memory = self.client.memory();
-        Wiring { memory, side, open: &self.queues, incoming, remote }.open(channel)
+        QueueLink { memory, side, open: &self.queues, incoming, peer_end }.open(channel)
     }
 
     /// As [`HostPeer::wipe_queue`](crate::HostPeer::wipe_queue).

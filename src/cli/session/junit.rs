@@ -39,7 +39,7 @@ pub(super) fn report(
         let stdout =
             if shown_on == Some(OutputStream::Stdout) { &member.console } else { &member.stdout };
         let stderr = member.stderr.clone() + &reports(member);
-        case.set_system_out(spelt_out(stdout)).set_system_err(spelt_out(&stderr));
+        case.set_system_out(xml_safe(stdout)).set_system_err(xml_safe(&stderr));
         cases.push(case);
     }
     // A system file that cannot be read has no members, and a report without cases would be green.
@@ -75,10 +75,10 @@ fn guests_case(test: &TestResult, class: &str) -> TestCase {
         _ => TestCaseStatus::non_success(NonSuccessKind::Failure),
     };
     let last_line = test.details.lines().last().unwrap_or_default();
-    status.set_message(spelt_out(last_line.trim())).set_description(spelt_out(&test.details));
-    let mut case = TestCase::new(spelt_out(&test.name), status);
+    status.set_message(xml_safe(last_line.trim())).set_description(xml_safe(&test.details));
+    let mut case = TestCase::new(xml_safe(&test.name), status);
     let dot = if test.suite.is_empty() { "" } else { "." };
-    case.set_classname(spelt_out(&format!("{class}{dot}{}", test.suite)));
+    case.set_classname(xml_safe(&format!("{class}{dot}{}", test.suite)));
     case.set_system_out("").set_system_err("");
     case
 }
@@ -117,13 +117,13 @@ fn failure(outcome: &Outcome, message: &str, console: &str) -> TestCaseStatus {
     });
     status
         .set_type(outcome.name())
-        .set_message(spelt_out(message))
-        .set_description(spelt_out(console));
+        .set_message(xml_safe(message))
+        .set_description(xml_safe(console));
     status
 }
 
 /// XML cannot hold most control characters, and quick-junit would drop them. They are spelt out.
-fn spelt_out(text: &str) -> String {
+fn xml_safe(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
     for character in text.chars() {
         match character {

@@ -48,8 +48,8 @@ use crate::{sandbox, signals};
 /// What the line begins with in which `--low-latency` tells its choice.
 pub const TUNING_CHOICE: &str = "low latency: ";
 
-/// A run that lasts longer unmaps the code of its start. A shorter one would only be disturbed by that.
-const START: Duration = Duration::from_secs(1);
+/// Unmapping the code that only start-up needs saves memory, but is not worth its cost in a short run.
+const UNMAP_START_UP_CODE_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct SessionOptions {
@@ -109,7 +109,7 @@ impl SessionOptions {
             Ok(spec) => (SystemSpec { timeout: self.timeout.or(spec.timeout), ..spec }, None),
             Err(error) => (SystemSpec::default(), Some(error)),
         };
-        self.arrive(&mut spec);
+        self.translate_paths(&mut spec);
         let protected = ProtectedFiles::of(&spec, file);
         // The logs come first, since the reports may lie in their folder.
         let logs = Logs::create(self.log_dir.as_deref(), &spec, &protected);
@@ -198,7 +198,7 @@ impl SessionOptions {
                 *spec = builder.complete(&waiting)?.into_spec();
                 return Ok(None);
             };
-            self.pack(&mut moving, spec, layout, file)?;
+            self.forward_streams(&mut moving, spec, layout, file)?;
             drop(builder.complete(&waiting)?);
             moving.announce();
             moving.run(&waiting)?.map(Some).map_err(|outcome| {
@@ -222,11 +222,11 @@ impl SessionOptions {
         trace: Option<TraceOutput>,
         token: &StopToken,
     ) -> Result<Ran, Error> {
-        let mut hushed = spec.clone();
+        let mut to_boot = spec.clone();
         if [&self.log_dir, &self.trace, &self.control].iter().all(|reader| reader.is_none()) {
-            layout.hush(&mut hushed);
+            layout.use_quiet_boot(&mut to_boot);
         }
-        let builder = SystemBuilder::from_spec(hushed).stop_token(token).on_notice(stdio::say);
+        let builder = SystemBuilder::from_spec(to_boot).stop_token(token).on_notice(stdio::say);
         let builder = builder.on_finding(move |name, finding| layout.show_finding(name, finding));
         let builder = self.boot_cache.iter().fold(builder, SystemBuilder::boot_cache);
         let builder =
@@ -281,10 +281,11 @@ impl SessionOptions {
         let _raw_mode =
             if layout.is_interactive(spec) { connect_input(&system, token)? } else { None };
 
-        // Code that comes back costs a page fault, which these options are there to avoid.
+        // Unmapped code that runs again takes a page fault, which --low-latency and --prefault are
+        // meant to prevent.
         let mut tunings = spec.guests.iter().map(|(_, guest)| &guest.tuning);
         let avoids_faults = tunings.any(|it| it.low_latency || it.prefault == Some(true));
-        if !avoids_faults && system.outlasts(START) {
+        if !avoids_faults && system.outlasts(UNMAP_START_UP_CODE_AFTER) {
             tandem_machine::unmap_idle_code();
         }
         Ok(system.wait())

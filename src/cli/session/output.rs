@@ -41,7 +41,7 @@ impl Layout {
 
     /// Keeps Linux's boot off the consoles, where each byte costs two exits, if nobody could tell. It is all
     /// guests or none, or a command could start long before the guest that serves it is up.
-    pub(super) fn hush(self, spec: &mut SystemSpec) {
+    pub(super) fn use_quiet_boot(self, spec: &mut SystemSpec) {
         let guests = || spec.guests.iter().map(|(_, guest)| guest);
         let files =
             |guest: &GuestSpec| (guest.kernel.clone(), guest.initrd.clone(), guest.cmdline.clone());

@@ -35,8 +35,8 @@ fn gdb_path(address: &GdbAddress) -> PathBuf {
 }
 
 impl SessionOptions {
-    /// Does nothing in a run that has not moved.
-    pub(super) fn arrive(&mut self, spec: &mut SystemSpec) {
+    /// Replaces the paths that differ in the emulated host. Does nothing in a run that has not moved.
+    pub(super) fn translate_paths(&mut self, spec: &mut SystemSpec) {
         let own = [&mut self.result, &mut self.junit, &mut self.trace, &mut self.control];
         own.into_iter().flatten().for_each(translate);
         sockets(spec).for_each(translate);
@@ -53,7 +53,8 @@ impl SessionOptions {
         self.emulation.decide(spec.guests.iter().map(|(_, guest)| guest), sockets)
     }
 
-    pub(super) fn pack(
+    /// Tells `moving` which streams, sockets and memory files the run needs in the emulated host.
+    pub(super) fn forward_streams(
         &self,
         moving: &mut Move,
         spec: &mut SystemSpec,

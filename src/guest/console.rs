@@ -123,10 +123,7 @@ impl Guest {
     /// Says why a wait of `timeout` for `awaited` failed.
     pub(super) fn wait_failed(&self, why: WaitError, awaited: &str, timeout: Duration) -> Error {
         match why {
-            WaitError::TimedOut => Error::new(
-                ErrorKind::TimedOut,
-                format!("gave up after {timeout:?} waiting for {awaited}"),
-            ),
+            WaitError::TimedOut => Error::timed_out(timeout, awaited),
             WaitError::Closed => {
                 Error::new(ErrorKind::Ended, format!("{} while waiting for {awaited}", self.wait()))
             }

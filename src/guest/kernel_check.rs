@@ -1,13 +1,13 @@
 //! Asking a guest for its findings, and having its kernel checked at the end of a test.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tandem_findings::{Findings, QUIET};
 use tandem_spec::{Error, ErrorKind, Finding, FindingKind, TestResult};
 
 use super::findings::{KernelWatch, finding_error};
 use super::{Guest, State};
-use crate::stop::deadline_after;
+use crate::stop::{deadline_after, has_passed};
 
 /// How long a kernel may take over its last check. The debug kernel scans all its memory twice.
 const CHECK_LIMIT: Duration = Duration::from_secs(30);
@@ -75,7 +75,7 @@ impl Guest {
         let (watch, deadline) = (&self.shared.watch, deadline_after(limit));
         let is_hidden = || watch.read(|it| it.ledger.is_strict() && !it.sees_log());
         while is_hidden() && self.state() == State::Running {
-            if deadline.is_some_and(|at| at <= Instant::now()) {
+            if has_passed(deadline) {
                 return watch.add_unchecked(format!(
                     "its console hides the log, and no agent has answered within {limit:?}; \
                     boot it without `quiet` or a low `loglevel`, or with Tandem's init"

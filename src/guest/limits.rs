@@ -9,7 +9,7 @@ use tandem_os::EventFlag;
 use tandem_spec::{Error, ErrorKind};
 
 use super::group::Group;
-use crate::stop::deadline_after;
+use crate::stop::{deadline_after, has_passed};
 
 /// The end of a guest's own timeout. Clones are the same deadline.
 #[derive(Clone)]
@@ -55,7 +55,7 @@ impl Limits {
     }
 
     pub(super) fn is_past_deadline(&self) -> bool {
-        self.deadline().is_some_and(|at| at <= Instant::now())
+        has_passed(self.deadline())
     }
 
     /// Runs a join of the link called `name` within these limits.

@@ -10,7 +10,7 @@ use tandem_spec::{Error, Outcome};
 
 use super::scores::{Entrant, Scores};
 use crate::guest::Group;
-use crate::stop::StopToken;
+use crate::stop::{StopToken, has_passed};
 
 /// How long a run that was cut short still waits for the readers of its output.
 const OUTPUT_GRACE: Duration = Duration::from_millis(500);
@@ -292,13 +292,13 @@ impl Referee {
             drop(state);
             let cut_short = cut_short.map(|at| processes_end.map_or(at, |end| end.max(at)));
             let give_up = cut_short.and_then(|at| at.checked_add(OUTPUT_GRACE));
-            if give_up.is_some_and(|at| at <= Instant::now()) {
+            if has_passed(give_up) {
                 let fallback =
                     if self.is_past_deadline() { Outcome::TimedOut } else { Outcome::Stopped };
                 self.interrupt(reason.unwrap_or(fallback));
                 return true;
             }
-            if limit.is_some_and(|at| at <= Instant::now()) {
+            if has_passed(limit) {
                 return false;
             }
             let token = reason.is_none().then(|| &**self.token.flag());

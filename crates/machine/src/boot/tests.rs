@@ -3,6 +3,8 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use tandem_devices::bus::Space;
+use tandem_devices::mailbox::RemoteEntry;
 use tandem_devices::observer::Observers;
 use tandem_devices::stream::Stream;
 use tandem_link::{Event, LocalLink, Membership, Request};
@@ -25,8 +27,8 @@ struct Rig {
     stops: Arc<Stops>,
 }
 
-/// A guest that stands paused before the first byte of the 32-bit `code`.
-fn paused(code: &[u8]) -> Rig {
+/// The plan of a guest that starts at the first byte of the 32-bit `code`.
+fn plan_for(code: &[u8]) -> BootPlan {
     let header = [0x1bad_b002u32, 1 << 16, 0xe451_4ffe, 1 << 20, 1 << 20, 0, 0, 0x10_0020];
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(&[header.map(u32::to_le_bytes).as_flattened(), code].concat()).unwrap();
@@ -36,9 +38,16 @@ fn paused(code: &[u8]) -> Rig {
         share: vec![".".parse().unwrap()],
         ..GuestSpec::default()
     };
-    let plan = BootPlan::new(&spec, [].into_iter()).unwrap();
-    let (console, end) =
-        (Stream::new(true, None), LocalLink::default().join(Request::default()).unwrap());
+    BootPlan::new(&spec, [].into_iter()).unwrap()
+}
+
+/// A guest that stands paused before the first byte of the 32-bit `code`.
+fn paused(code: &[u8]) -> Rig {
+    start_paused(&plan_for(code), LocalLink::default().join(Request::default()).unwrap())
+}
+
+fn start_paused(plan: &BootPlan, end: Membership) -> Rig {
+    let console = Stream::new(true, None);
     let mailbox = MailboxEnd {
         end: end.clone(),
         mode: Mode::Both,
@@ -53,8 +62,8 @@ fn paused(code: &[u8]) -> Rig {
         ivshmem: Vec::new(),
         hooks,
     };
-    let mut boot = Boot::new(&plan, resources).unwrap();
-    boot.start(&plan, true).unwrap();
+    let mut boot = Boot::new(plan, resources).unwrap();
+    boot.start(plan, true).unwrap();
     let rig = Rig { boot, console, end, stops };
     assert_eq!(rig.next_stop(), Stop::Booted);
     rig.tell(Command::Debug(Motion::Continue, Vec::new()));
@@ -190,4 +199,26 @@ fn all_devices_go_back_to_a_saved_state_and_to_that_of_power_on() {
     devices.resume().unwrap();
     let registers = rig.boot.mailboxes()[0].inspect().registers;
     assert_eq!((registers.ien, registers.istatus), (3, 1 << 4));
+}
+
+#[test]
+fn a_bar_that_a_remote_moves_into_the_top_of_its_ram_stays_unmapped() {
+    const WORD_PAGE: u64 = 4096;
+    let end = LocalLink::default().join(Request::default()).unwrap();
+    let (size, entry) = (end.memory().size(), RemoteEntry { address: 1 << 20, is_64_bit: false });
+    let plan = plan_for(READ_AND_WRITE).for_remote(Mode::Both).unwrap().at(end.memory(), entry);
+    let rig = start_paused(&plan.unwrap(), end);
+    let (bus, mut word) = (rig.boot.bus(), [0; 4]);
+    // Selects the mailbox's BAR 5. The first use of its page of words maps that page.
+    bus.write(Space::Ports, 0xcf8, &0x8000_0824_u32.to_le_bytes()).unwrap();
+    bus.read(Space::Ports, 0xcfc, &mut word).unwrap();
+    let page = u64::from(u32::from_le_bytes(word)) + WORD_PAGE;
+    bus.read(Space::Memory, page, &mut word).unwrap();
+    let has_page_at = |address| rig.boot.memory().ranges().iter().any(|it| it.start == address);
+    assert!(has_page_at(page));
+
+    for (address, is_mapped) in [(size - 2 * WORD_PAGE, false), (size, true)] {
+        bus.write(Space::Ports, 0xcfc, &address.to_le_bytes()[..4]).unwrap();
+        assert_eq!(has_page_at(address + WORD_PAGE), is_mapped);
+    }
 }

@@ -39,7 +39,7 @@ impl Platform {
             ));
         }
         let cpuid = Cpuid::new(kvm)?;
-        let windows = layout::pci_windows(kernel.memory, cpuid.address_bits())?;
+        let windows = layout::pci_windows(kernel.ram_size(), cpuid.address_bits())?;
         Ok(Self { kernel, cpuid, windows })
     }
 

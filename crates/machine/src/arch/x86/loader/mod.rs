@@ -240,6 +240,14 @@ impl Kernel {
         Ok(())
     }
 
+    /// All the RAM that is mapped. A remote processor's memory map leaves out the part with the rings.
+    pub(super) fn ram_size(&self) -> u64 {
+        match &self.source {
+            Source::File(..) => self.memory,
+            Source::Loaded(shared) => shared.size(),
+        }
+    }
+
     pub(crate) fn file(&self) -> Option<&std::fs::File> {
         let Source::File(input, _) = &self.source else { return None };
         Some(&input.file)

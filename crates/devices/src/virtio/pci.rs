@@ -171,6 +171,7 @@ impl VirtioPci {
                 self.backend.queues().reset();
                 // The guest may reuse a request's buffers as soon as the reset is done.
                 self.backend.finish_requests();
+                self.backend.restore(&BackendState::default());
                 self.vectors.lock().discard(ALL);
                 self.update_pin();
             }
@@ -356,5 +357,27 @@ impl Function for VirtioPci {
             self.write_common(offset, data);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::GuestAddress;
+
+    use super::*;
+    use crate::fake::{FakeHost, FakeLoop};
+    use crate::ram::{PAGE, Ram};
+    use crate::stream::Stream;
+    use crate::virtio::console::VirtioConsole;
+
+    #[test]
+    fn a_reset_by_the_guest_drops_what_the_backend_holds() {
+        let ram = Ram::from_ranges(&[(GuestAddress(0), PAGE)]).unwrap();
+        let console = VirtioConsole::new(ram, Stream::new(true, None), "port").unwrap();
+        let host = Arc::new(FakeHost::default());
+        let device = VirtioPci::new(host, &FakeLoop::default(), console.clone()).unwrap();
+        console.restore(&BackendState { unsent: [vec![1]].into(), ..BackendState::default() });
+        device.write_bar(REGISTER_BAR, 0x14, &[0]).unwrap();
+        assert_eq!(console.save(), BackendState::default());
     }
 }

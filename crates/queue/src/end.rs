@@ -9,11 +9,12 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::layout::{Half, LIFE_AT, MESSAGE_WISH_AT, ROOM_WISH_AT};
+use crate::error::Error;
+use crate::layout::{Half, LIFE_AT, MESSAGE_WISH_AT, ROOM_WISH_AT, Side};
 use crate::memory::Memory;
+use crate::platform::{LinkNews, Platform};
 use crate::presence::{self, Presence};
 use crate::ring::{Consumer, Producer};
-use crate::{Error, LinkNews, Platform, Side};
 
 /// How often a polling end checks the link. The check may take a system call, so it is rare.
 const LINK_CHECK_NS: u64 = 1_000_000;

@@ -2,6 +2,8 @@
 
 use core::fmt;
 
+use crate::format::{MIN_REGION_SIZE, VERSION};
+
 /// Why a call on a queue failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -42,18 +44,15 @@ impl fmt::Display for Error {
             Self::Corrupt(why) => write!(f, "the queue is corrupt: {why}"),
             Self::Version(theirs) => write!(
                 f,
-                "the queue has layout version {theirs}, and this end knows version {}",
-                crate::VERSION
+                "the queue has layout version {theirs}, and this end knows version {VERSION}"
             ),
             Self::SizeDiffers { ours, theirs } => write!(
                 f,
                 "the queue was set up with rings of {theirs} bytes, and this end's would have {ours}"
             ),
-            Self::BadRegion => write!(
-                f,
-                "a queue needs {} bytes or more, aligned to 8",
-                crate::layout::MIN_REGION_SIZE
-            ),
+            Self::BadRegion => {
+                write!(f, "a queue needs {MIN_REGION_SIZE} bytes or more, aligned to 8")
+            }
             Self::TooLarge { length, room } => {
                 write!(f, "a message of {length} bytes does not fit in {room}")
             }

@@ -2,16 +2,13 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::Error;
+use crate::error::Error;
+use crate::format::{CACHE_LINE, CONTROL, LARGEST_RING, MIN_REGION_SIZE, VERSION};
 use crate::memory::Memory;
-
-/// The version of the memory layout.
-pub const VERSION: u32 = 1;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"TDMQ");
 
-/// Each side has a control block of this size, which it alone writes.
-const CONTROL: u32 = 256;
+/// Offsets in a side's control block.
 const MAGIC_AT: u32 = 0;
 const VERSION_AT: u32 = 4;
 const RING_SIZE_AT: u32 = 8;
@@ -21,10 +18,6 @@ pub(crate) const ROOM_WISH_AT: u32 = 20;
 /// The tail has its own cache line, away from the words above, which the peer reads at each
 /// message.
 pub(crate) const TAIL_AT: u32 = 128;
-
-const CACHE_LINE: u32 = 64;
-const LARGEST_RING: u32 = 1 << 30;
-pub(crate) const MIN_REGION_SIZE: u32 = 2 * (CONTROL + CACHE_LINE);
 
 /// One of the two ends of a link or of a channel. A guest reads its side from the CFG register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

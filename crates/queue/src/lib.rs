@@ -9,23 +9,33 @@
 
 #![cfg_attr(not(test), no_std)]
 
-mod end;
-mod error;
-mod layout;
+// A module imports only from those that are listed after it.
+mod queue;
+
 #[cfg(test)]
 mod loom_tests;
+mod wait;
+
+mod end;
+
+mod region;
+mod ring;
+
+mod layout;
+
+mod error;
+mod presence;
+
+mod format;
 mod memory;
 mod pace;
 mod platform;
-mod presence;
-mod queue;
-mod ring;
-mod wait;
 
 pub use end::Want;
 pub use error::Error;
-pub use layout::{Side, VERSION};
-pub use memory::Region;
+pub use format::VERSION;
+pub use layout::Side;
 pub use pace::{Pace, Policy};
 pub use platform::{LinkNews, Platform};
 pub use queue::{Message, Poller, Queue, Slot};
+pub use region::Region;

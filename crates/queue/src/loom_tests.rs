@@ -10,9 +10,12 @@ use loom::sync::atomic::{AtomicBool, AtomicU32};
 use loom::thread::JoinHandle;
 
 use crate::end::End;
-use crate::layout::MIN_REGION_SIZE;
+use crate::error::Error;
+use crate::format::MIN_REGION_SIZE;
+use crate::layout::Side;
 use crate::memory::Memory;
-use crate::{Error, LinkNews, Pace, Platform, Policy, Side};
+use crate::pace::{Pace, Policy};
+use crate::platform::{LinkNews, Platform};
 
 /// The ordering guarantee to remove from one end, to show that the protocol needs it.
 #[derive(Clone, Copy, PartialEq)]

@@ -3,7 +3,7 @@
 //! The *life word* is a counter in each side's control block that is odd while the side has the
 //! queue open. It grows by one at an open or a close, and by two at an open that follows a death.
 
-use crate::LinkNews;
+use crate::platform::LinkNews;
 
 /// The value of a life word after its side opens the queue: the next odd number.
 pub(crate) fn opened(life: u32) -> u32 {
@@ -41,7 +41,7 @@ impl Presence {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::LinkNews::{Lost, Quiet, Replaced};
+    use crate::platform::LinkNews::{Lost, Quiet, Replaced};
 
     /// Each case is the life word at our open, and then what each check sees and must report.
     #[test]

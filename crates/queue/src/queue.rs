@@ -3,10 +3,14 @@
 use core::fmt;
 use core::time::Duration;
 
-use crate::end::End;
-use crate::pace::nanoseconds;
+use crate::end::{End, Want};
+use crate::error::Error;
+use crate::layout::Side;
+use crate::pace::{Pace, Policy, nanoseconds};
+use crate::platform::Platform;
+use crate::region::Region;
+use crate::ring;
 use crate::wait::{HasEnd, find_ready, wait};
-use crate::{Error, Pace, Platform, Policy, Region, Side, Want, ring};
 
 /// One end of a channel. Dropping it closes this end; what it has sent stays for the other.
 ///

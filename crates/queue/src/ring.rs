@@ -7,7 +7,7 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::Error;
+use crate::error::Error;
 use crate::layout::{Half, TAIL_AT};
 use crate::memory::Memory;
 

@@ -1,8 +1,10 @@
 //! The loop that polls or sleeps, for one end or for many.
 
-use crate::end::End;
+use crate::end::{End, Want};
+use crate::error::Error;
 use crate::memory::Memory;
-use crate::{Error, Pace, Platform, Want};
+use crate::pace::Pace;
+use crate::platform::Platform;
 
 /// How many times to poll the rings between two readings of the clock.
 const SPINS: u32 = 32;

@@ -8,7 +8,8 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::ReadWriteFlags;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use crate::{Context, OsError, poll_until};
+use crate::error::{Context, OsError};
+use crate::poll::poll_until;
 
 const ANON_INODE_FS_MAGIC: i64 = 0x0904_1934;
 

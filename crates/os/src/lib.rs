@@ -3,10 +3,13 @@
 //!
 //! This crate is internal to `tandem-vmm` and has no stable interface.
 
-mod error;
-mod flag;
-mod poll;
+// A module imports only from those that are listed after it. tests/layers.rs checks that.
 mod worker;
+
+mod flag;
+
+mod error;
+mod poll;
 
 pub use error::{Context, OsError};
 pub use flag::EventFlag;

@@ -8,7 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tandem_sandbox::Role;
 
-use crate::{Context, EventFlag, OsError};
+use crate::error::{Context, OsError};
+use crate::flag::EventFlag;
 
 /// How long a drop waits for the thread. Another process may be able to keep it blocked for ever.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(3);

@@ -10,8 +10,9 @@ use seccompiler::{
 };
 use syscalls::Sysno;
 
-use crate::calls::{self, Role, Uses};
+use crate::calls::{self, Uses};
 use crate::ioctls;
+use crate::role::Role;
 
 // Classic BPF opcodes, offsets into `seccomp_data`, and AUDIT_ARCH_X86_64.
 const LOAD: u16 = 0x20;

@@ -11,7 +11,7 @@ use kvm_bindings::{
 use nix::libc::{FIONBIO, Ioctl, TCGETS, TCGETS2, TCSETS, TCSETS2, TIOCGPGRP, TIOCGWINSZ};
 use vmm_sys_util::{ioctl_io_nr, ioctl_ior_nr, ioctl_iow_nr, ioctl_iowr_nr};
 
-use crate::calls::Role;
+use crate::role::Role;
 
 // kvm-ioctls keeps its own definitions of these private.
 ioctl_io_nr!(KVM_CREATE_VM, KVMIO, 0x01);

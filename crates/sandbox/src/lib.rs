@@ -3,11 +3,17 @@
 //! A [`Sandbox`] is in force on a thread, and passes from there to each thread that [`spawn`]
 //! starts. This crate is internal to `tandem-vmm` and has no stable interface.
 
+// A module imports only from those that are listed after it. tests/layers.rs checks that.
+mod filter;
+
 mod calls;
 mod files;
-mod filter;
 mod ioctls;
 mod violation;
+
+mod grant;
+mod role;
+mod timer;
 
 use std::cell::RefCell;
 use std::io;
@@ -16,9 +22,11 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-pub use calls::Role;
-pub use files::{Access, Grant, kernel_has_landlock};
+pub use files::kernel_has_landlock;
+pub use grant::{Access, Grant};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+pub use role::Role;
+pub use timer::SignalTimer;
 
 /// Why a sandbox ends a run.
 #[derive(Debug, thiserror::Error)]
@@ -73,6 +81,9 @@ impl Sandbox {
         OF_PROCESS
             .set(self.clone())
             .map_err(|_| io::Error::other("this process has one already"))?;
+        if let Some(sandbox) = OF_PROCESS.get() {
+            sandbox.alarm.watch_process();
+        }
         SigSet::from(Signal::SIGSYS).thread_unblock().map_err(io::Error::from)?;
         Ok(self.confine(Role::Process)?)
     }

@@ -9,12 +9,12 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use nix::errno::Errno;
 use nix::libc;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
-use nix::sys::time::TimeSpec;
 use syscalls::Sysno;
+
+use crate::timer::SignalTimer;
 
 const NONE: u64 = u64::MAX;
 /// The `si_code` of a SIGSYS that comes from a seccomp filter.
@@ -31,22 +31,13 @@ pub(crate) struct Alarm {
 
 /// A timer that the first violation starts. It sends SIGSYS, the one signal that no thread blocks.
 struct LastResort {
-    /// The address that the C library gives as a `timer_t`.
-    timer: usize,
+    timer: SignalTimer,
     grace: Duration,
     prefix: &'static str,
     status: u8,
 }
 
 impl LastResort {
-    fn start(&self) {
-        let [it_interval, it_value] =
-            [Duration::ZERO, self.grace].map(|it| *TimeSpec::from(it).as_ref());
-        let times = libc::itimerspec { it_interval, it_value };
-        // SAFETY: the timer is never deleted, and the old times are not asked for.
-        unsafe { libc::timer_settime(self.timer as _, 0, &times, std::ptr::null_mut()) };
-    }
-
     /// This runs in a signal handler, so it neither allocates nor takes a lock.
     fn exit(&self, call: Call) -> ! {
         let mut line = io::Cursor::new([0; 200]);
@@ -82,6 +73,9 @@ impl std::fmt::Display for Call {
     }
 }
 
+/// The alarm for threads that have none of their own.
+static OF_PROCESS: OnceLock<&Alarm> = OnceLock::new();
+
 // This has no destructor, so a signal handler may read it.
 thread_local!(static WATCHED: Cell<*const Alarm> = const { Cell::new(std::ptr::null()) });
 
@@ -97,20 +91,8 @@ impl Alarm {
         prefix: &'static str,
         status: u8,
     ) -> io::Result<()> {
-        // SAFETY: zeroes are a valid sigevent.
-        let mut event: libc::sigevent = unsafe { std::mem::zeroed() };
-        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGSYS);
-        let mut timer = std::ptr::null_mut();
-        // SAFETY: both pointers are to live values of the right types.
-        Errno::result(unsafe {
-            libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer)
-        })?;
-        self.last_resort.get_or_init(|| LastResort {
-            timer: timer as usize,
-            grace,
-            prefix,
-            status,
-        });
+        let timer = SignalTimer::new(libc::SIGSYS, None)?;
+        self.last_resort.get_or_init(|| LastResort { timer, grace, prefix, status });
         Ok(())
     }
 
@@ -125,6 +107,11 @@ impl Alarm {
         let _forget = Forget;
         WATCHED.set(self);
         work();
+    }
+
+    /// From now on, reports to this alarm the forbidden calls of all threads that no other watches.
+    pub(crate) fn watch_process(&'static self) {
+        OF_PROCESS.get_or_init(|| self);
     }
 
     pub(crate) fn first_call(&self) -> Option<Call> {
@@ -142,7 +129,7 @@ impl AsFd for Alarm {
 extern "C" fn on_forbidden_call(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes both to a handler with SA_SIGINFO, and nothing else uses them meanwhile.
     let (info, context) = unsafe { (&*info, &mut *context.cast::<libc::ucontext_t>()) };
-    let of_process = crate::OF_PROCESS.get().map(|it| &it.alarm);
+    let of_process = OF_PROCESS.get().copied();
     if info.si_code == libc::SI_TIMER
         && let Some(alarm) = of_process
         && let (Some(last_resort), Some(call)) = (alarm.last_resort.get(), alarm.first_call())
@@ -164,7 +151,7 @@ extern "C" fn on_forbidden_call(_: c_int, info: *mut libc::siginfo_t, context: *
     {
         let _ = alarm.eventfd.write(1);
         if let Some(last_resort) = alarm.last_resort.get() {
-            last_resort.start();
+            let _ = last_resort.timer.set(last_resort.grace, Duration::ZERO);
         }
     }
 }

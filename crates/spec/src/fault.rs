@@ -7,11 +7,11 @@ use std::time::Duration;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::link::MAX_VECTORS;
 use crate::values::{self, de};
 
 /// The mailbox's channel whose DATA is rpmsg's kick.
 const KICK_CHANNEL: u16 = 7;
-const MOST_CHANNELS: u16 = 64;
 const LONGEST_TIME: Duration = Duration::from_secs(3600);
 const KEYS: &str = "event, channel, at, every, chance, time, link, remote or guest";
 
@@ -144,9 +144,9 @@ impl FaultSpec {
         match key {
             "event" => self.event = value.parse()?,
             "channel" => {
-                let channel = values::number(value).filter(|&it| it < MOST_CHANNELS);
+                let channel = values::number(value).filter(|&it| it < MAX_VECTORS);
                 let refusal =
-                    || format!("{value:?} is not a channel or a vector below {MOST_CHANNELS}");
+                    || format!("{value:?} is not a channel or a vector below {MAX_VECTORS}");
                 self.channel = Some(channel.ok_or_else(refusal)?);
             }
             "at" => self.timing = FaultTiming::At(count()?),

@@ -81,6 +81,15 @@ impl FindingKind {
             Self::Vring => "vring",
         }
     }
+
+    /// Takes a name in either case, and with `-` for `_`.
+    fn from_name(name: &str) -> Result<Self, String> {
+        let plain = name.trim().to_lowercase().replace('-', "_");
+        Self::ALL.into_iter().find(|kind| kind.name() == plain).ok_or_else(|| {
+            let known = Self::ALL.map(Self::name).join(", ");
+            format!("{name:?} is no kind of finding; use one of {known}")
+        })
+    }
 }
 
 impl fmt::Display for FindingKind {
@@ -91,8 +100,7 @@ impl fmt::Display for FindingKind {
 
 impl<'de> Deserialize<'de> for FindingKind {
     fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        values::choice(&String::deserialize(from)?, &Self::ALL.map(|kind| (kind.name(), kind)))
-            .map_err(serde::de::Error::custom)
+        Self::from_name(&String::deserialize(from)?).map_err(serde::de::Error::custom)
     }
 }
 
@@ -180,11 +188,7 @@ impl FromStr for Allow {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, pattern) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
-        let plain = name.trim().to_lowercase().replace('-', "_");
-        let Some(kind) = FindingKind::ALL.into_iter().find(|kind| kind.name() == plain) else {
-            let known = FindingKind::ALL.map(FindingKind::name).join(", ");
-            return Err(format!("{name:?} is no kind of finding; use one of {known}"));
-        };
+        let kind = FindingKind::from_name(name)?;
         Ok(Self { kind, pattern: pattern.map(|it| values::pattern(it.trim_start())).transpose()? })
     }
 }

@@ -8,11 +8,18 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::error::Error;
+use crate::fault::FaultRules;
+use crate::finding::FindingRules;
+use crate::gdb::GdbSpec;
+use crate::link::SocketLinks;
+use crate::mode::Mode;
+use crate::remoteproc::RemoteprocSpec;
+use crate::share::ShareSpec;
+use crate::size::Size;
+use crate::tuning::TuningRequest;
 use crate::values::{self, de};
-use crate::{
-    Error, FaultRules, FindingRules, GdbSpec, Mode, RemoteprocSpec, ShareSpec, Size, SocketLinks,
-    TuningRequest, Variable,
-};
+use crate::variable::Variable;
 
 const MAX_CPUS: u32 = 64;
 const MIN_MEMORY: u64 = 2 << 20;

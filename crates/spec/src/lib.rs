@@ -5,19 +5,24 @@
 //!
 //! This crate is internal to `tandem-vmm`, which exports the part of it that is stable.
 
-mod error;
-mod fault;
-mod finding;
-mod gdb;
+// A module imports only from those that are listed after it. tests/layers.rs checks that.
+mod system;
+
 mod guest;
-mod link;
-mod mode;
+
+mod fault;
 mod outcome;
 mod remoteproc;
+
+mod finding;
+mod link;
+mod tuning;
+
+mod error;
+mod gdb;
+mod mode;
 mod share;
 mod size;
-mod system;
-mod tuning;
 pub mod values;
 mod variable;
 
@@ -26,7 +31,9 @@ pub use fault::{Fault, FaultAction, FaultEvent, FaultRules, FaultSpec, FaultTimi
 pub use finding::{Allow, Finding, FindingKind, FindingRules, TestResult, TestStatus};
 pub use gdb::{GdbAddress, GdbSpec};
 pub use guest::{Expectations, GuestSpec, OnReset};
-pub use link::{IvshmemSpec, LinkKind, LinkSpec, MailboxSpec, MemoryFileSpec, SocketLinks};
+pub use link::{
+    IvshmemSpec, LinkKind, LinkSpec, MAX_VECTORS, MailboxSpec, MemoryFileSpec, SocketLinks,
+};
 pub use mode::Mode;
 pub use outcome::{Outcome, status};
 pub use remoteproc::RemoteprocSpec;

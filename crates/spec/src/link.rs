@@ -4,9 +4,13 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::Deserialize;
+use tandem_queue::Side;
 
+use crate::mode::Mode;
 use crate::values::{self, de};
-use crate::{Mode, Side};
+
+/// The most vectors that an ivshmem peer has. No link has more channels.
+pub const MAX_VECTORS: u16 = 64;
 
 /// A link between members of one system.
 #[derive(Clone, Debug, Default, Deserialize)]

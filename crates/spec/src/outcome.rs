@@ -6,7 +6,8 @@ use std::process::ExitStatus;
 
 use nix::sys::signal::Signal;
 
-use crate::{Error, ErrorKind, Finding, FindingKind};
+use crate::error::{Error, ErrorKind};
+use crate::finding::{Finding, FindingKind};
 
 /// The exit statuses that are Tandem's own.
 pub mod status {

@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use crate::gdb::GdbSpec;
 use crate::link::{split_fields, unknown_field};
-use crate::{GdbSpec, Mode, Size, values};
+use crate::mode::Mode;
+use crate::size::Size;
+use crate::values;
 
 const MIN_MEMORY: u64 = 2 << 20;
 /// A larger BAR would lie above 4 GiB, out of the reach of 32-bit firmware.

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::guest::{Expectations, GuestSpec};
+use crate::link::LinkSpec;
 use crate::values::de;
-use crate::{Expectations, GuestSpec, LinkSpec};
 
 /// Guests, the links between them, and outside processes, each with its name and in the user's order.
 #[derive(Clone, Debug, Default, Deserialize)]

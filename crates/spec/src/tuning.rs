@@ -6,8 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "clap")]
-use crate::values;
-use crate::values::{CpuList, de};
+use crate::values::{self, CpuList, de};
 
 // `None` leaves the choice to Tandem.
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use tandem_devices::bus::{Bus, Space};
+use tandem_devices::bus::Bus;
 use tandem_devices::fake::{FakeHost, FakeLoop};
+use tandem_devices::host::Space;
 use tandem_devices::lifecycle::{Lifecycle, Snapshot};
 use tandem_devices::pc::{Chipset, FwCfg, HPET, IOAPIC, TestDevice};
 

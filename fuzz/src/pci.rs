@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
-use tandem_devices::bus::{Bus, Device, Space};
+use tandem_devices::bus::{Bus, Device};
 use tandem_devices::fake::{FakeHost, FakeLoop};
+use tandem_devices::host::Space;
 use tandem_devices::ivshmem::Ivshmem;
 use tandem_devices::mailbox::Mailbox;
 use tandem_devices::observer::Observers;

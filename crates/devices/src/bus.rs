@@ -6,16 +6,8 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::host::Result;
-
-/// The guest's two address spaces.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Space {
-    /// I/O ports.
-    Ports,
-    /// Physical memory.
-    Memory,
-}
+use crate::host::{Result, Space};
+use crate::unanswered::Unanswered;
 
 /// A range of registers. An access may have any width and may run past the range's end.
 pub trait Device: Send + Sync {
@@ -27,19 +19,6 @@ pub trait Device: Send + Sync {
 
 /// How many addresses where nobody answered are remembered.
 const UNANSWERED_KEPT: usize = 8;
-
-/// An address that the guest has used, and where no device answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Unanswered {
-    /// Ports or memory.
-    pub space: Space,
-    /// The port or the physical address.
-    pub address: u64,
-    /// How often it was read.
-    pub reads: u64,
-    /// How often it was written.
-    pub writes: u64,
-}
 
 /// A BAR hides a fixed device at the same address.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -108,7 +87,7 @@ impl Bus {
 
     /// The last few addresses where no device answered, the latest first.
     pub fn unanswered(&self) -> Vec<Unanswered> {
-        self.unanswered.lock().iter().copied().collect()
+        self.unanswered.lock().iter().cloned().collect()
     }
 
     /// Starts that list anew.
@@ -117,10 +96,10 @@ impl Bus {
     }
 
     fn note_unanswered(&self, space: Space, address: u64, count: fn(&mut Unanswered)) {
-        let mut list = self.unanswered.lock();
-        let known = list.iter().position(|it| (it.space, it.address) == (space, address));
+        let (mut list, is_port) = (self.unanswered.lock(), space == Space::Ports);
+        let known = list.iter().position(|it| (it.is_port, it.address) == (is_port, address));
         let known = known.and_then(|index| list.remove(index));
-        let mut entry = known.unwrap_or(Unanswered { space, address, reads: 0, writes: 0 });
+        let mut entry = known.unwrap_or(Unanswered { is_port, address, reads: 0, writes: 0 });
         count(&mut entry);
         list.truncate(UNANSWERED_KEPT - 1);
         list.push_front(entry);

@@ -7,10 +7,17 @@ use tandem_link::SharedMemory;
 use tandem_os::{EventFlag, OsError};
 use tandem_spec::Outcome;
 
-use crate::bus::Space;
-
 /// The result of a device operation. Only a host failure is an error; a guest cannot cause one.
 pub type Result<T = ()> = std::result::Result<T, OsError>;
+
+/// The guest's two address spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Space {
+    /// I/O ports.
+    Ports,
+    /// Physical memory.
+    Memory,
+}
 
 /// A message-signalled interrupt, as the guest programmed it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tandem_os::EventFlag;
+use tandem_spec::Side;
 
-use crate::memory::{DEFAULT_SHM_SIZE, Words};
-use crate::{CHANNELS, EVENTS, Error, Event, Refusal, SharedMemory, Side, check_shm_size};
+use crate::error::{Error, Refusal};
+use crate::event::{CHANNELS, EVENTS, Event};
+use crate::memory::{DEFAULT_SHM_SIZE, SharedMemory, Words, check_shm_size};
 
 /// What an end requires of the link. For a field that is `None`, it accepts what the link has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

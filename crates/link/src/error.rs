@@ -3,8 +3,7 @@
 use tandem_os::OsError;
 use tandem_spec::{ErrorKind, Side, Size};
 
-use crate::ivshmem::{MAX_PEERS, MAX_VECTORS};
-use crate::memory::{MAX_SHM_SIZE, MIN_SHM_SIZE};
+use crate::limits::{MAX_PEERS, MAX_SHM_SIZE, MAX_VECTORS, MIN_SHM_SIZE};
 
 /// Why an end could not join a link, or stay on it.
 #[derive(Debug, thiserror::Error)]

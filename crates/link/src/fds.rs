@@ -12,7 +12,7 @@ use rustix::net::{
 };
 use tandem_os::{Context, EventFlag};
 
-use crate::Error;
+use crate::error::Error;
 
 /// The most descriptors that Linux passes in one message (SCM_MAX_FD).
 const MAX_FDS: usize = 253;

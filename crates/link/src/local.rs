@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{End, Error, Membership, Refusal, Request};
+use crate::end::{End, Membership, Request};
+use crate::error::{Error, Refusal};
 
 /// The in-process equivalent of a link's socket path, with the same rules for joining. Clones refer
 /// to the same link.

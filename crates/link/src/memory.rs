@@ -1,22 +1,27 @@
 //! A link's shared memory, and the page that holds its message words.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::fs::{MemfdFlags, SealFlags, SeekFrom, seek};
 use tandem_os::Context;
-use tandem_spec::{ErrorKind, Size};
+use tandem_spec::{ErrorKind, Side, Size};
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
-use crate::{CHANNELS, Error, Side};
+use crate::error::Error;
+use crate::event::CHANNELS;
+use crate::limits::{MAX_SHM_SIZE, MIN_SHM_SIZE};
 
-pub(crate) const MIN_SHM_SIZE: u64 = 4 << 10;
+/// The size of a mailbox's memory, unless an end asks for another.
 pub(crate) const DEFAULT_SHM_SIZE: u64 = 2 << 20;
-pub(crate) const MAX_SHM_SIZE: u64 = 64 << 30;
+/// The same default as in QEMU's example server.
+pub(crate) const DEFAULT_IVSHMEM_SIZE: u64 = 4 << 20;
 
 /// With these seals, no process can resize the memfd or add a seal that forbids writing.
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
@@ -35,6 +40,23 @@ pub(crate) fn sealed_memfd(name: &str, size: u64) -> Result<OwnedFd, Error> {
     rustix::fs::ftruncate(&fd, size).context(action)?;
     rustix::fs::fcntl_add_seals(&fd, SEALS).context(action)?;
     Ok(fd)
+}
+
+/// Opens or creates the memory file. One that is not empty keeps its content and its size.
+pub fn open_memory(path: &Path, asked: Option<u64>) -> Result<File, Error> {
+    asked.map(check_shm_size).transpose()?;
+    let action = "open the memory file";
+    let mut options = OpenOptions::new();
+    let file =
+        options.read(true).write(true).create(true).mode(0o600).open(path).context(action)?;
+    match (file.metadata().context(action)?.len(), asked) {
+        (0, _) => {
+            file.set_len(asked.unwrap_or(DEFAULT_IVSHMEM_SIZE)).context("size the memory file")?
+        }
+        (file, Some(asked)) if asked != file => return Err(Error::FileSizeDiffers { file, asked }),
+        (size, _) => check_shm_size(size)?,
+    }
+    Ok(file)
 }
 
 fn is_sealed(fd: impl AsFd) -> bool {

@@ -19,7 +19,8 @@ use tandem_os::EventFlag;
 use tandem_spec::{Error, ErrorKind, Mode, Size};
 
 use crate::arch::{Board, BoardSnapshot};
-use crate::kvm::vm::{Hooks, Vm};
+use crate::kvm::hooks::Hooks;
+use crate::kvm::vm::Vm;
 use crate::plan::BootPlan;
 
 /// The guest's agent finds its virtio port by this name.
@@ -130,7 +131,7 @@ impl DeviceHandles {
         functions.extend(virtio.iter().map(|it| it.clone() as _));
         let board =
             Board::new(&plan.platform, vm.clone(), &*event_loop, &serial_streams, functions)?;
-        plan.platform.describe(&board, ram)?;
+        board.describe(&plan.platform, ram)?;
         Ok(Self { board, mailboxes, ivshmem, virtio, balloon, agent, serial_streams })
     }
 

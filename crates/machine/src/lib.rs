@@ -18,6 +18,8 @@ mod devices;
 
 mod plan;
 
+mod preflight;
+
 mod event_loop;
 
 mod tuning;
@@ -38,15 +40,14 @@ pub use boot::{Boot, BootCheckpoint};
 pub use debug::{DebugSupport, Motion, Stop, Stops, Trigger, WATCHES, Watch};
 pub use devices::{AgentPorts, BootResources, DevicesSnapshot, MailboxEnd};
 pub use kvm::gate::Gate;
+pub use kvm::hooks::{AccessHook, Hooks};
 pub use kvm::physical::PhysicalMemory;
 pub use kvm::support::{Capability, capabilities, virtualization};
 pub use kvm::vcpu::{Answer, Command};
-pub use kvm::vm::{AccessHook, Hooks};
 pub use memory::{MemoryStats, PageFaults, Pages, unmap_idle_code};
-pub use plan::{
-    BootPlan, NO_AGENT, RemotePlan, check_files, grants, input_files, is_linux, missing_kvm,
-    try_load,
-};
-pub use stats::{Stats, Unanswered};
+pub use plan::{BootPlan, RemotePlan};
+pub use preflight::{NO_AGENT, check_files, grants, input_files, is_linux, missing_kvm, try_load};
+pub use stats::Stats;
+pub use tandem_devices::unanswered::Unanswered;
 pub use tuning::HostFacts;
 pub use virtualization::Virtualization;

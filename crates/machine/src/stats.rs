@@ -1,13 +1,10 @@
 //! A guest's counters.
 
-use std::fmt;
-
 use serde::Serialize;
-use tandem_devices::bus::{self, Space};
 use tandem_devices::ivshmem::IvshmemStats;
 use tandem_devices::mailbox::MailboxStats;
+use tandem_devices::unanswered::Unanswered;
 
-use crate::arch;
 use crate::devices::DeviceHandles;
 use crate::memory::{FaultClock, MemoryStats};
 use crate::status::Counters;
@@ -35,32 +32,6 @@ pub struct Stats {
     pub unanswered: Vec<Unanswered>,
 }
 
-/// A port or an address that the guest has used, and where no device answered.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Unanswered {
-    /// Whether it is a port, and not a physical address.
-    pub is_port: bool,
-    /// The port or the address.
-    pub address: u64,
-    /// How often it was read. Each read gave all ones.
-    pub reads: u64,
-    /// How often it was written.
-    pub writes: u64,
-}
-
-impl fmt::Display for Unanswered {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { is_port, address, reads, writes } = *self;
-        write!(f, "{} {address:#x}", if is_port { "port" } else { "address" })?;
-        if let Some(name) = arch::usual_device(is_port, address) {
-            write!(f, " ({name})")?;
-        }
-        let plural = |count| if count == 1 { "" } else { "s" };
-        write!(f, ": {reads} read{}, {writes} write{}", plural(reads), plural(writes))
-    }
-}
-
 impl Stats {
     /// Leaves the resident and the swapped bytes at zero.
     pub(crate) fn gather(
@@ -68,12 +39,6 @@ impl Stats {
         devices: &DeviceHandles,
         faults: Option<&FaultClock>,
     ) -> Self {
-        let public = |bus::Unanswered { space, address, reads, writes }| Unanswered {
-            is_port: space == Space::Ports,
-            address,
-            reads,
-            writes,
-        };
         Self {
             mmio_exits: counters.mmio_exits.get(),
             port_exits: counters.port_exits.get(),
@@ -86,7 +51,7 @@ impl Stats {
                 ..MemoryStats::default()
             },
             boots: 1,
-            unanswered: devices.board.wires.bus.unanswered().into_iter().map(public).collect(),
+            unanswered: devices.board.wires.bus.unanswered(),
         }
     }
 

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use tandem_link::ivshmem::{Client, Peers};
 use tandem_spec::{Error, ErrorKind, Mode, Outcome};
 
-use crate::bus::{Space, aligned_word};
+use crate::bus::aligned_word;
 use crate::delivery::{Bindings, Delivery, Ioeventfds};
-use crate::host::{EventLoop, Host, Result, Trap};
+use crate::host::{EventLoop, Host, Result, Space, Trap};
 use crate::lifecycle::{Lifecycle, Snapshot};
 use crate::observer::{Observers, Source, Step};
 use crate::pci::vectors::{ALL, Vectors, VectorsState};

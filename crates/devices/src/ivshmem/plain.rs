@@ -10,7 +10,7 @@ use tandem_spec::Outcome;
 
 use super::{MEMORY_BAR, REGISTER_BAR};
 use crate::host::{Host, Result, move_memory};
-use crate::pci::{Bar, BarKind, Control, Description, Function};
+use crate::pci::{self, Bar, BarKind, Control, Description, Function};
 
 /// The device. It has no state of its own.
 pub struct IvshmemPlain {
@@ -42,7 +42,7 @@ impl Function for IvshmemPlain {
     fn describe(&self) -> Description {
         Description {
             id: (0x1af4, 0x1110),
-            subsystem: (0x1af4, 0x1100),
+            subsystem: pci::SUBSYSTEM,
             class: 0x0500,
             revision: 1,
             bars: vec![

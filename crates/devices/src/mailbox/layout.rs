@@ -3,7 +3,7 @@
 use tandem_link::{CHANNELS, Event};
 use tandem_spec::Mode;
 
-use crate::pci::{Bar, BarKind, Description, MsixTable};
+use crate::pci::{self, Bar, BarKind, Description, MsixTable};
 
 pub(super) const REGISTER_BAR: usize = 0;
 /// The MSI-X table. ivshmem has it in the same BAR.
@@ -32,7 +32,7 @@ pub(super) fn description(shm_size: u64, vectors: u16) -> Description {
     let bar = |index, kind, size| Bar { index, kind, size };
     Description {
         id: (0x1af4, 0x1111),
-        subsystem: (0x1af4, 0x1100),
+        subsystem: pci::SUBSYSTEM,
         class: 0x0780,
         revision: 0,
         bars: vec![

@@ -6,9 +6,8 @@ use tandem_link::{CHANNELS, EVENTS, End, Event, Peer, SharedMemory};
 use tandem_os::EventFlag;
 
 use super::layout::{self, DOORBELL_BAR, PLAIN_WORD, PORT_DOORBELL_BAR, REGISTER_BAR, WORD_PAGE};
-use crate::bus::Space;
 use crate::delivery::{Bindings, DeliveryPath, Ioeventfds};
-use crate::host::{Host, Result, Trap, move_memory};
+use crate::host::{Host, Result, Space, Trap, move_memory};
 use crate::observer::{Observers, Step};
 
 pub(super) struct Outbox {

@@ -11,8 +11,8 @@ use super::pic::Pic;
 use super::pit::Pit;
 use super::pm::{self, Pm};
 use super::rtc::Rtc;
-use crate::bus::{Space, value_of};
-use crate::host::Msi;
+use crate::bus::value_of;
+use crate::host::{Msi, Space};
 
 /// The IOAPIC's address.
 pub const IOAPIC: u32 = 0xfec0_0000;

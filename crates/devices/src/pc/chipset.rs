@@ -206,8 +206,8 @@ impl Snapshot for Chipset {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bus::Space;
     use crate::fake::{FakeHost, FakeLoop};
+    use crate::host::Space;
     use crate::pc::IOAPIC;
 
     const MILLISECOND: u64 = 1_000_000;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{Chipset, PINS};
-use crate::bus::{Bus, Device, Space};
-use crate::host::Result;
+use crate::bus::{Bus, Device};
+use crate::host::{Result, Space};
 use crate::lifecycle::{Lifecycle, Snapshot};
 
 /// Two words that read back what was written, with a port between them that asks QEMU to drop a

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Root;
+use super::root::Root;
 use crate::bus::Device;
 use crate::host::Result;
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::msix::PENDING_OFFSET;
 use super::{Bar, BarKind, Control, Description};
+use crate::bus::value_of;
 
 pub(super) const SIZE: usize = 256;
 
@@ -128,9 +129,7 @@ impl ConfigSpace {
     }
 
     fn get(&self, offset: usize, width: usize) -> u64 {
-        let mut value = [0; 8];
-        self.read(offset, &mut value[..width]);
-        u64::from_le_bytes(value)
+        value_of(&self.bytes[offset..][..width])
     }
 }
 

@@ -10,14 +10,18 @@ pub(crate) mod vectors;
 
 pub use access::{ConfigPorts, ECAM_SIZE, Ecam};
 pub(crate) use config::{FIRST_VENDOR_CAPABILITY, INTERRUPT_PENDING, STATUS};
-use msix::Gate;
 pub(crate) use msix::MsixTable;
 pub use msix::VectorState;
-pub use root::{INTERRUPT_LINE, NoRoom, Root, RootState, Windows};
+pub use root::{NoRoom, Root, RootState, Windows};
 use serde::{Deserialize, Serialize};
 
-use crate::bus::Space;
-use crate::host::{Line, Result};
+use crate::host::{Line, Result, Space};
+
+/// The line that all interrupt pins share.
+pub const INTERRUPT_LINE: u8 = 11;
+
+/// The subsystem vendor ID and subsystem ID that QEMU gives its devices, and Tandem too.
+pub(crate) const SUBSYSTEM: (u16, u16) = (0x1af4, 0x1100);
 
 /// What a BAR decodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

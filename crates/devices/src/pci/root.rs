@@ -10,12 +10,9 @@ use vm_allocator::{AddressAllocator, AllocPolicy};
 
 use super::config::{self, ConfigSpace};
 use super::{Bar, BarKind, Description, Function};
-use crate::bus::{Bus, Device, Space};
-use crate::host::{Line, Result};
+use crate::bus::{Bus, Device};
+use crate::host::{Line, Result, Space};
 use crate::lifecycle::{Lifecycle, Snapshot};
-
-/// The line that all interrupt pins share.
-pub const INTERRUPT_LINE: u8 = 11;
 
 const SLOTS: usize = 32;
 const PAGE: u64 = 4096;
@@ -100,7 +97,7 @@ pub struct RootState {
 
 impl Root {
     /// Assigns slots, from 1 on, and BAR addresses to `functions`. Call [`Self::settle`] next.
-    /// `line_for` gives a slot its wire to [`INTERRUPT_LINE`].
+    /// `line_for` gives a slot its wire to [`INTERRUPT_LINE`](super::INTERRUPT_LINE).
     pub fn new(
         bus: &Arc<Bus>,
         windows: Windows,

@@ -13,7 +13,7 @@ use tandem_os::EventFlag;
 use tandem_spec::Outcome;
 
 use super::irqfd::{self, Irqfd};
-use super::{Gate, MsixTable, VectorState};
+use super::msix::{Gate, MsixTable, VectorState};
 use crate::delay_line::{DelayLine, DelayLineState};
 use crate::delivery::DeliveryPath;
 use crate::host::{EventLoop, Host, Msi, Result};

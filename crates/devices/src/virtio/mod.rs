@@ -2,6 +2,7 @@
 
 mod balloon;
 mod buffers;
+mod common_config;
 mod console;
 mod pci;
 mod queues;

@@ -5,15 +5,13 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tandem_spec::Mode;
-use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_F_VERSION_1};
-use virtio_queue::QueueT;
 
-use super::queues::{NO_VECTOR, QueuesSnapshot};
+use super::common_config::{COMMON_SIZE, CommonConfig, DEVICE_STATUS};
+use super::queues::QueuesSnapshot;
 use super::window::Window;
 use super::{Backend, BackendState, Identity};
-use crate::bus::Space;
 use crate::delivery::{Delivery, Ioeventfds};
-use crate::host::{EventLoop, Host, Line, Result, Trap};
+use crate::host::{EventLoop, Host, Line, Result, Space, Trap};
 use crate::lifecycle::{Lifecycle, Snapshot};
 use crate::pci::vectors::{ALL, Vectors, VectorsState};
 use crate::pci::{self, Bar, BarKind, Control, Description, Function, MsixTable};
@@ -23,23 +21,9 @@ const MSIX_BAR: usize = 1;
 
 /// Where each structure is in BAR 0.
 const COMMON: u32 = 0x000;
-const COMMON_SIZE: u32 = 0x38;
 const INTERRUPT_STATUS: u32 = 0x100;
 const NOTIFY: u32 = 0x200;
 const DEVICE_CONFIG: u32 = 0x400;
-
-const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
-const FEATURES_OK: u8 = VIRTIO_CONFIG_S_FEATURES_OK.to_le_bytes()[0];
-
-/// The common configuration registers that only the transport uses.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct CommonConfig {
-    device_features_half: u32,
-    driver_features_half: u32,
-    driver_features: [u32; 2],
-    config_vector: Option<u16>,
-    queue: u16,
-}
 
 /// A [`Backend`] as a PCI function.
 pub struct VirtioPci {
@@ -102,108 +86,18 @@ impl VirtioPci {
         }
     }
 
-    fn features(&self) -> u64 {
-        VERSION_1 | u64::from(self.identity.features)
-    }
-
-    /// The common configuration structure, field by field.
-    fn common(&self) -> Vec<u8> {
-        let CommonConfig {
-            device_features_half,
-            driver_features_half,
-            driver_features,
-            config_vector,
-            queue,
-        } = *self.common_config.lock();
-        let state = self.backend.queues().state.lock();
-        let offered =
-            self.features().checked_shr(device_features_half.saturating_mul(32)).unwrap_or(0);
-        let accepted = driver_features.get(driver_features_half as usize).copied().unwrap_or(0);
-        let mut fields: Vec<(u64, usize)> = vec![
-            (device_features_half.into(), 4),
-            (offered, 4),
-            (driver_features_half.into(), 4),
-            (accepted.into(), 4),
-            (config_vector.unwrap_or(NO_VECTOR).into(), 2),
-            (state.queues.len() as u64, 2),
-            // The high byte is `config_generation`, which stays 0.
-            (state.status.into(), 2),
-            (queue.into(), 2),
-        ];
-        if let Some((ring, vector)) = state.queues.get(usize::from(queue)) {
-            // `queue_notify_off` is 0, because all queues share one notification address.
-            fields.extend([
-                (ring.size().into(), 2),
-                ((*vector).into(), 2),
-                (ring.ready().into(), 2),
-                (0, 2),
-            ]);
-            fields
-                .extend([ring.desc_table(), ring.avail_ring(), ring.used_ring()].map(|at| (at, 8)));
-        }
-        fields
-            .into_iter()
-            .flat_map(|(value, width)| value.to_le_bytes().into_iter().take(width))
-            .collect()
-    }
-
     fn write_common(&self, offset: u64, data: &[u8]) {
-        let common_config = &mut *self.common_config.lock();
-        let known = |vector: u16| (vector < self.vector_count).then_some(vector);
-        match (offset, data) {
-            (0x00, &[a, b, c, d]) => {
-                common_config.device_features_half = u32::from_le_bytes([a, b, c, d])
-            }
-            (0x08, &[a, b, c, d]) => {
-                common_config.driver_features_half = u32::from_le_bytes([a, b, c, d])
-            }
-            (0x0c, &[a, b, c, d]) => {
-                if let Some(half) = common_config
-                    .driver_features
-                    .get_mut(common_config.driver_features_half as usize)
-                {
-                    *half = u32::from_le_bytes([a, b, c, d]);
-                }
-            }
-            (0x10, &[a, b]) => common_config.config_vector = known(u16::from_le_bytes([a, b])),
-            (0x14, [0]) => {
-                *common_config = CommonConfig::default();
-                self.backend.queues().reset();
-                // The guest may reuse a request's buffers as soon as the reset is done.
-                self.backend.finish_requests();
-                self.backend.restore(&BackendState::default());
-                self.vectors.lock().discard(ALL);
-                self.update_pin();
-            }
-            (0x14, &[status]) => {
-                let [low, high] = common_config.driver_features.map(u64::from);
-                let agreed = (high << 32 | low) & (VERSION_1 | !self.features()) == VERSION_1;
-                self.backend.queues().state.lock().status =
-                    if agreed { status } else { status & !FEATURES_OK };
-            }
-            (0x16, &[a, b]) => common_config.queue = u16::from_le_bytes([a, b]),
-            _ => {
-                let mut state = self.backend.queues().state.lock();
-                let Some((ring, vector)) = state.queues.get_mut(usize::from(common_config.queue))
-                else {
-                    return;
-                };
-                let words = data.as_chunks().0.iter().map(|&word| Some(u32::from_le_bytes(word)));
-                let mut halves = (offset % 8 == 4).then_some(None).into_iter().chain(words);
-                let (low, high) = (halves.next().flatten(), halves.next().flatten());
-                match (offset, data) {
-                    (0x18, &[a, b]) => ring.set_size(u16::from_le_bytes([a, b])),
-                    (0x1a, &[a, b]) => {
-                        *vector = known(u16::from_le_bytes([a, b])).unwrap_or(NO_VECTOR)
-                    }
-                    (0x1c, [1, 0]) => ring.set_ready(true),
-                    (0x20 | 0x24, _) => ring.set_desc_table_address(low, high),
-                    (0x28 | 0x2c, _) => ring.set_avail_ring_address(low, high),
-                    (0x30 | 0x34, _) => ring.set_used_ring_address(low, high),
-                    _ => {}
-                }
-            }
+        let (mut common_config, queues) = (self.common_config.lock(), self.backend.queues());
+        if (offset, data) != (DEVICE_STATUS, &[0]) {
+            return common_config.write(offset, data, self.identity.features, queues);
         }
+        *common_config = CommonConfig::default();
+        queues.reset();
+        // The guest may reuse a request's buffers as soon as the reset is done.
+        self.backend.finish_requests();
+        self.backend.restore(&BackendState::default());
+        self.vectors.lock().discard(ALL);
+        self.update_pin();
     }
 }
 
@@ -282,7 +176,7 @@ impl Function for VirtioPci {
             u32::try_from(self.identity.config.len()).unwrap_or(0).next_multiple_of(4);
         Description {
             id: (0x1af4, 0x1040 + u16::try_from(self.identity.kind).unwrap_or(0)),
-            subsystem: (0x1af4, 0x1100),
+            subsystem: pci::SUBSYSTEM,
             class: self.identity.class,
             revision: 1,
             bars: vec![bar(REGISTER_BAR), bar(MSIX_BAR)],
@@ -342,7 +236,9 @@ impl Function for VirtioPci {
         } else if let Some(within) = offset.checked_sub(DEVICE_CONFIG.into()) {
             copy_from(&self.identity.config, within, data);
         } else {
-            copy_from(&self.common(), offset, data);
+            let common =
+                self.common_config.lock().bytes(self.identity.features, self.backend.queues());
+            copy_from(&common, offset, data);
         }
         Ok(())
     }
@@ -377,7 +273,7 @@ mod tests {
         let host = Arc::new(FakeHost::default());
         let device = VirtioPci::new(host, &FakeLoop::default(), console.clone()).unwrap();
         console.restore(&BackendState { unsent: [vec![1]].into(), ..BackendState::default() });
-        device.write_bar(REGISTER_BAR, 0x14, &[0]).unwrap();
+        device.write_bar(REGISTER_BAR, DEVICE_STATUS, &[0]).unwrap();
         assert_eq!(console.save(), BackendState::default());
     }
 }

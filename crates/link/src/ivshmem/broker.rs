@@ -1,8 +1,6 @@
 //! The broker: Tandem's ivshmem server, which runs on a thread of its own.
 
-use std::fs::{File, OpenOptions};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,14 +13,12 @@ use tandem_os::{Context, EventFlag, Role, Worker, poll_until};
 
 use super::outbox::Outbox;
 use super::{OUT_OF_DESCRIPTORS, RESTART, TOO_MANY_PEERS, check_vectors};
-use crate::memory::sealed_memfd;
-use crate::{Error, PrivateListener, check_shm_size, fds};
+use crate::error::Error;
+use crate::fds;
+use crate::limits::MAX_PEERS;
+use crate::memory::{DEFAULT_IVSHMEM_SIZE, check_shm_size, open_memory, sealed_memfd};
+use crate::socket::PrivateListener;
 
-/// The most clients at one time.
-pub const MAX_PEERS: u16 = 256;
-
-/// The same default as in QEMU's example server.
-const DEFAULT_SHM_SIZE: u64 = 4 << 20;
 /// The wait before retrying after the kernel ran out of a resource. No poll event reports its
 /// return.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
@@ -74,7 +70,9 @@ impl Broker {
         let listener = path.map(PrivateListener::bind).transpose()?;
         let memory = Arc::new(match &options.memory_file {
             Some(file) => open_memory(file, options.shm_size)?.into(),
-            None => sealed_memfd("tandem-ivshmem", options.shm_size.unwrap_or(DEFAULT_SHM_SIZE))?,
+            None => {
+                sealed_memfd("tandem-ivshmem", options.shm_size.unwrap_or(DEFAULT_IVSHMEM_SIZE))?
+            }
         });
         let peers = Arc::<AtomicUsize>::default();
         let mut server = Server {
@@ -102,23 +100,6 @@ impl Broker {
     pub fn peers(&self) -> usize {
         self.peers.load(Ordering::Acquire)
     }
-}
-
-/// Opens or creates the memory file. One that is not empty keeps its content and its size.
-pub fn open_memory(path: &Path, asked: Option<u64>) -> Result<File, Error> {
-    asked.map(check_shm_size).transpose()?;
-    let action = "open the memory file";
-    let mut options = OpenOptions::new();
-    let file =
-        options.read(true).write(true).create(true).mode(0o600).open(path).context(action)?;
-    match (file.metadata().context(action)?.len(), asked) {
-        (0, _) => {
-            file.set_len(asked.unwrap_or(DEFAULT_SHM_SIZE)).context("size the memory file")?
-        }
-        (file, Some(asked)) if asked != file => return Err(Error::FileSizeDiffers { file, asked }),
-        (size, _) => check_shm_size(size)?,
-    }
-    Ok(file)
 }
 
 struct Member {

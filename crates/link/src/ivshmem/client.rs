@@ -12,8 +12,11 @@ use rustix::io::Errno;
 use tandem_os::{Context, EventFlag, Role, Worker, await_readable};
 
 use super::{MEMORY, OUT_OF_DESCRIPTORS, RESTART, TOO_MANY_PEERS, VERSION, check_vectors};
+use crate::deadline::JoinDeadline;
+use crate::error::Error;
+use crate::fds;
+use crate::memory::SharedMemory;
 use crate::socket::{MAGIC, connect};
-use crate::{Error, JoinDeadline, SharedMemory, fds};
 
 /// How long to wait for a server that is still starting, or for our first vector.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(2);

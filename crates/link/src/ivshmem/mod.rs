@@ -13,13 +13,11 @@ mod broker;
 mod client;
 mod outbox;
 
-pub use broker::{Broker, BrokerOptions, MAX_PEERS, open_memory};
+pub use broker::{Broker, BrokerOptions};
 pub use client::{Client, Connection, Peers};
 
-use crate::Error;
-
-/// The most vectors that a peer has.
-pub const MAX_VECTORS: u16 = 64;
+use crate::error::Error;
+pub use crate::limits::{MAX_PEERS, MAX_VECTORS};
 
 const VERSION: i64 = 0;
 const MEMORY: i64 = -1;

@@ -3,11 +3,11 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use super::JoinDeadline;
 use super::wire::{self, DESCRIPTORS, Message};
-use crate::end::EndResources;
+use crate::deadline::JoinDeadline;
+use crate::end::{EndResources, Request};
+use crate::error::Error;
 use crate::fds::{receive, send};
-use crate::{Error, Request};
 
 /// Asks the listening end for the free side. Returns its resources and the listening socket, or
 /// `None` if the other end went away and the join must start again.

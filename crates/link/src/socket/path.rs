@@ -13,8 +13,8 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
 use tandem_os::{Context, EventFlag};
 
-use super::JoinDeadline;
-use crate::Error;
+use crate::deadline::JoinDeadline;
+use crate::error::Error;
 
 const BACKLOG: i32 = 128;
 

@@ -8,8 +8,9 @@ use rustix::net::SocketFlags;
 use tandem_os::{Context, EventFlag, await_readable};
 
 use super::path::{Listener, PathState, SocketPath};
-use super::{JoinDeadline, wire};
-use crate::Error;
+use super::wire;
+use crate::deadline::JoinDeadline;
+use crate::error::Error;
 
 /// A listening socket that follows the same rules as a link's: only its owner can connect, it never
 /// replaces a live socket or another kind of file, and it is removed when dropped.

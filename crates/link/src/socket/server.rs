@@ -14,8 +14,10 @@ use rustix::net::SocketFlags;
 use tandem_os::{Context, EventFlag, Worker, await_readable, poll_until};
 
 use super::path::Listener;
-use super::{JOIN_TIMEOUT, wire};
-use crate::{End, Error, Membership, Refusal, Request};
+use super::wire;
+use crate::deadline::JOIN_TIMEOUT;
+use crate::end::{End, Membership, Request};
+use crate::error::{Error, Refusal};
 
 /// How long a third end waits before it is refused, in case the current peer has just died.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);

@@ -7,11 +7,13 @@ use std::sync::Arc;
 use rustix::io;
 use rustix::net::sockopt;
 use tandem_os::Context;
+use tandem_spec::Side;
 
-use crate::end::{EndResources, signals};
+use crate::end::{EndResources, Request, signals};
+use crate::error::{Error, Refusal};
+use crate::event::EVENTS;
 use crate::fds::{adopt_eventfd, send};
-use crate::memory::Words;
-use crate::{EVENTS, Error, Refusal, Request, SharedMemory, Side, check_shm_size};
+use crate::memory::{SharedMemory, Words, check_shm_size};
 
 pub(super) type Message = [u8; 16];
 

@@ -38,7 +38,7 @@ impl Boot {
             tsc_khz: self.tsc_khz,
             devices: self.devices.save(),
             streams: self.devices.streams().map(|stream| stream.save()).collect(),
-            ram: self.vm.save_ram()?,
+            ram: self.vm.ram_saver.save()?,
         })
     }
 
@@ -46,7 +46,7 @@ impl Boot {
     /// interrupt that a device sends on its way back.
     pub fn restore(&self, saved: &BootCheckpoint) -> Result<(), Error> {
         self.vm.hooks.gate.end_stall();
-        self.vm.restore_ram(&saved.ram)?;
+        self.vm.ram_saver.restore(&saved.ram)?;
         self.devices.restore(&saved.devices)?;
         self.devices.streams().zip(&saved.streams).for_each(|(stream, it)| stream.restore(it));
         // They were read one after another. The latest is in no vCPU's past.

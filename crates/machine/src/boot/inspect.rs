@@ -50,7 +50,7 @@ impl Boot {
 
     /// The RAM and the shared memory.
     pub fn memory(&self) -> PhysicalMemory<'_> {
-        PhysicalMemory(&self.vm)
+        PhysicalMemory(&self.vm.slots)
     }
 
     /// The ivshmem devices that have doorbells, in the order of their slots.

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use tandem_devices::bus::Space;
+use tandem_devices::host::Space;
 use tandem_devices::mailbox::RemoteEntry;
 use tandem_devices::observer::Observers;
 use tandem_devices::stream::Stream;
@@ -14,8 +14,8 @@ use super::*;
 use crate::arch::Registers;
 use crate::debug::{Motion, Stops};
 use crate::devices::MailboxEnd;
+use crate::kvm::hooks::Hooks;
 use crate::kvm::vcpu::Answer;
-use crate::kvm::vm::Hooks;
 
 /// Where the code starts, just after the Multiboot header.
 const ENTRY: u64 = 0x10_0020;

@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use kvm_bindings::kvm_run;
 use kvm_ioctls::{KvmRunWrapper, VcpuFd};
-use nix::errno::Errno;
 use nix::libc;
-use nix::sys::time::TimeSpec;
 use nix::unistd::{Pid, gettid};
 use parking_lot::Mutex;
 use tandem_devices::host::Result;
 use tandem_os::Context;
+use tandem_sandbox::SignalTimer;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
 
 /// A kick misses a thread that is about to enter the kernel, so it is repeated after this time.
@@ -97,34 +96,10 @@ pub(super) fn clear_wake(vcpu: &mut VcpuFd) {
     fence(Ordering::SeqCst);
 }
 
-/// Kicks the thread that starts it, again and again until it is dropped.
-pub(super) struct Ticker(libc::timer_t);
-
-impl Ticker {
-    // nix's timers cannot name a real-time signal.
-    pub(super) fn start(period: Duration) -> Result<Self> {
-        let action = "start a timer";
-        // SAFETY: zeroes are a valid sigevent.
-        let mut event: libc::sigevent = unsafe { std::mem::zeroed() };
-        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_THREAD_ID, number());
-        event.sigev_notify_thread_id = gettid().as_raw();
-        let mut id = std::ptr::null_mut();
-        // SAFETY: both pointers are to live values of the right types.
-        Errno::result(unsafe { libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut id) })
-            .context(action)?;
-        let ticker = Self(id);
-        let period = *TimeSpec::from(period).as_ref();
-        let times = libc::itimerspec { it_interval: period, it_value: period };
-        // SAFETY: the timer exists, and the old times are not asked for.
-        Errno::result(unsafe { libc::timer_settime(id, 0, &times, std::ptr::null_mut()) })
-            .context(action)?;
-        Ok(ticker)
-    }
-}
-
-impl Drop for Ticker {
-    fn drop(&mut self) {
-        // SAFETY: the timer exists until now.
-        unsafe { libc::timer_delete(self.0) };
-    }
+/// Kicks this thread once in each `period`, until the timer is dropped.
+pub(super) fn repeat(period: Duration) -> Result<SignalTimer> {
+    let action = "start a timer";
+    let timer = SignalTimer::new(number(), Some(gettid().as_raw())).context(action)?;
+    timer.set(period, period).context(action)?;
+    Ok(timer)
 }

@@ -1,10 +1,12 @@
 //! KVM behind the traits that devices use, and the threads that run the vCPUs.
 
 pub(crate) mod gate;
+pub(crate) mod hooks;
 mod irqfd;
 mod kick;
 pub(crate) mod physical;
 pub(crate) mod saved_ram;
+mod slots;
 pub(crate) mod support;
 pub(crate) mod vcpu;
 pub(crate) mod vm;

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use kvm_bindings::KVM_MEM_LOG_DIRTY_PAGES;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tandem_devices::host::Result;
 use tandem_devices::ram::{DirtyLog, PAGE};
@@ -12,7 +13,7 @@ use tandem_os::Context;
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, VolatileMemory};
 
-use super::vm::{SPARE_SLOT, Vm};
+use super::slots::{SPARE_SLOT, Slots};
 use crate::arch;
 use crate::memory::{self, Pages};
 
@@ -22,17 +23,27 @@ pub(crate) struct SavedRam(Vec<Pages>);
 
 type Region = GuestRegionMmap<DirtyLog>;
 
-/// Call these only while no vCPU and no device runs.
-impl Vm {
-    pub(crate) fn save_ram(&self) -> Result<Arc<SavedRam>> {
+/// Saves and restores a VM's RAM. Do either only while no vCPU and no device runs.
+pub(crate) struct RamSaver {
+    slots: Arc<Slots>,
+    /// The copy of the RAM since which its changes are logged.
+    base: Mutex<Option<Arc<SavedRam>>>,
+}
+
+impl RamSaver {
+    pub(super) fn new(slots: Arc<Slots>) -> Self {
+        Self { slots, base: Mutex::default() }
+    }
+
+    pub(crate) fn save(&self) -> Result<Arc<SavedRam>> {
         let save = |((_, region), used): ((_, &Region), _)| Pages::save(bytes_of(region), used);
-        let regions = self.own_regions().zip(memory::used_pages(self.ram())).map(save);
+        let regions = self.own_regions().zip(memory::used_pages(&self.slots.ram)).map(save);
         let saved = Arc::new(SavedRam(regions.collect::<Result<_>>()?));
         self.log_changes_from(&saved)?;
         Ok(saved)
     }
 
-    pub(crate) fn restore_ram(&self, saved: &Arc<SavedRam>) -> Result {
+    pub(crate) fn restore(&self, saved: &Arc<SavedRam>) -> Result {
         let regions = self.own_regions().zip(&saved.0);
         if self.base.lock().as_ref().is_some_and(|base| Arc::ptr_eq(base, saved)) {
             for ((slot, region), pages) in regions {
@@ -40,7 +51,7 @@ impl Vm {
                 log_of(region).take();
             }
         } else {
-            for (((_, region), pages), used) in regions.zip(memory::used_pages(self.ram())) {
+            for (((_, region), pages), used) in regions.zip(memory::used_pages(&self.slots.ram)) {
                 pages.put_back_all(bytes_of(region), used)?;
             }
             self.log_changes_from(saved)?;
@@ -63,7 +74,7 @@ impl Vm {
 
     /// The regions that no link shares, each with its slot.
     fn own_regions(&self) -> impl Iterator<Item = (u32, &Region)> {
-        (0..).zip(self.ram().iter()).filter(|(_, region)| region.file_offset().is_none())
+        (0..).zip(self.slots.ram.iter()).filter(|(_, region)| region.file_offset().is_none())
     }
 
     fn log_changes_from(&self, saved: &Arc<SavedRam>) -> Result {
@@ -71,7 +82,7 @@ impl Vm {
         let is_logging = base.take().is_some();
         for (slot, region) in self.own_regions() {
             if !is_logging {
-                self.map_ram(slot, region, KVM_MEM_LOG_DIRTY_PAGES)?;
+                self.slots.map_ram(slot, region, KVM_MEM_LOG_DIRTY_PAGES)?;
             }
             self.take_changes(slot, region)?;
         }
@@ -81,7 +92,8 @@ impl Vm {
 
     /// The pages that the guest, KVM or a device has written since the last call.
     fn take_changes(&self, slot: u32, region: &Region) -> Result<BTreeSet<usize>> {
-        let words = self.fd.get_dirty_log(slot, region.size()).context("read the dirty log")?;
+        let words =
+            self.slots.fd.get_dirty_log(slot, region.size()).context("read the dirty log")?;
         let mut pages = log_of(region).take();
         // Most of the log is zeroes, and a comparison of many words at once skips them quickly.
         let chunks = words.chunks(64).enumerate().filter(|(_, it)| *it != &[0; 64][..it.len()]);
@@ -95,11 +107,11 @@ impl Vm {
     /// KVM sees the guest's writes to its page tables, but not ours. It forgets all that it has derived
     /// from them only when a slot is removed.
     fn drop_shadow_page_tables(&self) -> Result {
-        let region = self.ram().iter().next().ok_or(io::Error::from(io::ErrorKind::NotFound));
+        let region = self.slots.ram.iter().next().ok_or(io::Error::from(io::ErrorKind::NotFound));
         let host = region.context("find the guest's RAM")?.as_ptr() as u64;
         [PAGE as u64, 0].into_iter().try_for_each(|size| {
             // SAFETY: the page is the guest's own, and outlives the VM.
-            unsafe { self.set_slot(SPARE_SLOT, arch::UNUSED_PAGE, size, host, 0) }
+            unsafe { self.slots.set_slot(SPARE_SLOT, arch::UNUSED_PAGE, size, host, 0) }
         })
     }
 }

@@ -1,69 +1,39 @@
-//! A VM's memory slots, interrupt routes and ioeventfds.
+//! A VM as its devices see it: interrupt routes, ioeventfds, mappings and power.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use kvm_bindings::{
     KVM_CAP_HALT_POLL, KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_clock_data, kvm_enable_cap,
-    kvm_irq_routing_entry, kvm_irq_routing_msi, kvm_msi, kvm_userspace_memory_region,
+    kvm_irq_routing_entry, kvm_irq_routing_msi, kvm_msi,
 };
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VcpuFd, VmFd};
 use parking_lot::Mutex;
-use tandem_devices::bus::Space;
-use tandem_devices::host::{Interrupts, Mapper, Msi, Power, Result, Route, Trap, Traps};
-use tandem_devices::ram::{DirtyLog, Ram};
+use tandem_devices::host::{Interrupts, Mapper, Msi, Power, Result, Route, Space, Trap, Traps};
+use tandem_devices::ram::Ram;
 use tandem_link::SharedMemory;
 use tandem_os::{Context, EventFlag};
 use tandem_spec::{Error, Outcome, Tuning};
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 
-use super::gate::Gate;
+use super::hooks::Hooks;
 use super::irqfd::Attacher;
 use super::kick::Waker;
-use super::physical::PhysicalMemory;
-use super::saved_ram::SavedRam;
-use crate::arch::{self, Platform, Registers};
-use crate::debug::Stops;
+use super::saved_ram::RamSaver;
+use super::slots::Slots;
+use crate::arch::{self, Platform};
 use crate::memory;
 use crate::status::BootStatus;
-
-/// Slots below this one are for RAM.
-pub(super) const SPARE_SLOT: u32 = 7;
-const FIRST_DEVICE_SLOT: u32 = 8;
-
-/// Called on a vCPU's thread after each access that a device has served, before the guest goes on.
-/// The first argument reads the vCPU's registers.
-pub type AccessHook =
-    Arc<dyn Fn(&mut dyn FnMut() -> Option<Registers>, PhysicalMemory) + Send + Sync>;
-
-/// Who watches the vCPUs of a boot.
-#[derive(Clone, Default)]
-pub struct Hooks {
-    /// With these, the vCPUs wait for a debugger at the start and at a crash.
-    pub stops: Option<Arc<Stops>>,
-    /// For finding the instruction behind an access.
-    pub after_access: Option<AccessHook>,
-    /// While this is set, no vCPU enters the guest. See [`Boot::hold`](crate::Boot::hold).
-    pub is_held: Arc<AtomicBool>,
-    /// For stalling the vCPUs.
-    pub gate: Arc<Gate>,
-}
 
 // A guest tells a device of its crash. The thread of its vCPU takes that from here, since a debugger
 // may want to see the crash before the boot ends.
 thread_local!(static CRASH: Cell<Option<Outcome>> = const { Cell::new(None) });
 
 pub(crate) struct Vm {
-    // Fields drop in order, so the VM closes before the memory behind its slots is unmapped.
-    pub(super) fd: VmFd,
-    ram: Ram,
-    /// The copy of the RAM since which its changes are logged.
-    pub(super) base: Mutex<Option<Arc<SavedRam>>>,
-    /// By slot: the guest address, and the memory there.
-    pub(super) mapped: Mutex<BTreeMap<u32, (u64, Arc<SharedMemory>)>>,
+    pub(crate) slots: Arc<Slots>,
+    pub(crate) ram_saver: RamSaver,
     routes: Mutex<BTreeMap<Route, Msi>>,
     next_route: AtomicU32,
     attacher: Attacher,
@@ -88,14 +58,13 @@ impl Vm {
                 result => break result.context("create a VM")?,
             }
         };
-        let (base, mapped, routes, boot_cpu) = Default::default();
+        let slots = Arc::new(Slots::new(fd, ram)?);
+        let (routes, boot_cpu) = Default::default();
         let (attacher, next_route) =
             (Attacher::new(Route(arch::LEGACY_LINES))?, (arch::LEGACY_LINES + 1).into());
-        let vm = Self {
-            fd,
-            ram,
-            base,
-            mapped,
+        Ok(Self {
+            ram_saver: RamSaver::new(slots.clone()),
+            slots,
             routes,
             next_route,
             attacher,
@@ -104,25 +73,15 @@ impl Vm {
             kvm: kvm.clone(),
             hooks,
             crashed_vcpu: OnceLock::new(),
-        };
-        (0..).zip(vm.ram.iter()).try_for_each(|(slot, region)| vm.map_ram(slot, region, 0))?;
-        Ok(vm)
+        })
     }
 
-    /// `region` must be one of this VM's.
-    pub(super) fn map_ram(
-        &self,
-        slot: u32,
-        region: &GuestRegionMmap<DirtyLog>,
-        flags: u32,
-    ) -> Result {
-        let (guest, host) = (region.start_addr().0, region.as_ptr() as u64);
-        // SAFETY: `self.ram` keeps the region mapped for longer than `self.fd` is open.
-        unsafe { self.set_slot(slot, guest, region.len(), host, flags) }
+    fn fd(&self) -> &VmFd {
+        &self.slots.fd
     }
 
     pub(crate) fn ram(&self) -> &Ram {
-        &self.ram
+        &self.slots.ram
     }
 
     /// Gives the VM its local APICs, and returns vCPUs that are ready to run.
@@ -131,38 +90,29 @@ impl Vm {
         platform: &Platform,
         tuning: &Tuning,
     ) -> std::result::Result<Vec<VcpuFd>, Error> {
-        platform.create_chips(&self.kvm, &self.fd, tuning)?;
-        platform.create_vcpus(&self.fd, &self.ram, tuning)
+        platform.create_chips(&self.kvm, self.fd(), tuning)?;
+        platform.create_vcpus(self.fd(), self.ram(), tuning)
     }
 
     pub(crate) fn set_halt_poll(&self, nanoseconds: u32) -> Result {
         let args = [nanoseconds.into(), 0, 0, 0];
         let cap = kvm_enable_cap { cap: KVM_CAP_HALT_POLL, args, ..Default::default() };
-        self.fd.enable_cap(&cap).context("set the halt-polling time")
+        self.fd().enable_cap(&cap).context("set the halt-polling time")
     }
 
     /// The time of kvmclock, in nanoseconds.
     pub(crate) fn clock(&self) -> Result<u64> {
-        Ok(self.fd.get_clock().context("read a guest's clock")?.clock)
+        Ok(self.fd().get_clock().context("read a guest's clock")?.clock)
     }
 
     pub(crate) fn set_clock(&self, clock: u64) -> Result {
         let data = kvm_clock_data { clock, ..Default::default() };
-        self.fd.set_clock(&data).context("set a guest's clock")
+        self.fd().set_clock(&data).context("set a guest's clock")
     }
 
     /// The crash that a device has seen in the access that this thread has just served.
     pub(super) fn take_crash(&self) -> Option<Outcome> {
         CRASH.take()
-    }
-
-    /// The error for a vCPU that has used a page which the host could not give it.
-    pub(super) fn why_unbacked(&self) -> Option<Error> {
-        self.mapped
-            .lock()
-            .values()
-            .find_map(|(_, it)| it.why_unbacked())
-            .map(SharedMemory::unbacked)
     }
 
     fn set_routes(&self, changes: impl IntoIterator<Item = (Route, Msi)>) -> Result {
@@ -187,59 +137,22 @@ impl Vm {
         let action = "route an interrupt";
         let table =
             KvmIrqRouting::from_entries(&entries).map_err(io::Error::other).context(action)?;
-        self.fd.set_gsi_routing(&table).context(action)
-    }
-
-    /// A size of zero empties the slot.
-    ///
-    /// # Safety
-    ///
-    /// The guest gets to write the host's range: it must stay mapped, and hold no Rust values,
-    /// until the slot is emptied or no vCPU runs any more.
-    pub(super) unsafe fn set_slot(
-        &self,
-        slot: u32,
-        guest: u64,
-        size: u64,
-        host: u64,
-        flags: u32,
-    ) -> Result {
-        let region = kvm_userspace_memory_region {
-            slot,
-            flags,
-            guest_phys_addr: guest,
-            memory_size: size,
-            userspace_addr: host,
-        };
-        // SAFETY: the caller vouches for the range.
-        unsafe { self.fd.set_user_memory_region(region) }.context("map memory into the guest")
+        self.fd().set_gsi_routing(&table).context(action)
     }
 }
 
 impl Mapper for Vm {
     fn map(&self, address: u64, memory: &Arc<SharedMemory>) -> Result {
-        let mut mapped = self.mapped.lock();
-        let slot = (FIRST_DEVICE_SLOT..u32::MAX).find(|slot| !mapped.contains_key(slot));
-        let slot = slot.unwrap_or(u32::MAX);
-        // SAFETY: `mapped` keeps `memory` alive until the slot is emptied or the VM is closed.
-        unsafe { self.set_slot(slot, address, memory.size(), memory.host_address(), 0) }?;
-        mapped.insert(slot, (address, memory.clone()));
-        Ok(())
+        self.slots.map(address, memory)
     }
 
     fn unmap(&self, address: u64) -> Result {
-        let mut mapped = self.mapped.lock();
-        if let Some((&slot, _)) = mapped.iter().find(|(_, (at, _))| *at == address) {
-            // SAFETY: an empty slot gives the guest nothing.
-            unsafe { self.set_slot(slot, address, 0, 0, 0) }?;
-            mapped.remove(&slot);
-        }
-        Ok(())
+        self.slots.unmap(address)
     }
 
     fn discard(&self, address: u64, length: usize) -> usize {
-        let discarded = memory::discard(&self.ram, address, length);
-        self.log_discarded(address, discarded);
+        let discarded = memory::discard(self.ram(), address, length);
+        self.ram_saver.log_discarded(address, discarded);
         discarded
     }
 }
@@ -253,7 +166,7 @@ impl Interrupts for Vm {
     fn send(&self, msi: Msi) {
         let (address_lo, address_hi) = halves(msi.address);
         // It fails when the guest has named a CPU that is not there, which hardware ignores too.
-        let _ = self.fd.signal_msi(kvm_msi {
+        let _ = self.fd().signal_msi(kvm_msi {
             address_lo,
             address_hi,
             data: msi.data,
@@ -275,16 +188,16 @@ impl Interrupts for Vm {
 
     fn attach(&self, irqfds: &[(Route, Msi, &EventFlag)]) -> Result {
         self.set_routes(irqfds.iter().map(|&(route, msi, _)| (route, msi)))?;
-        self.attacher.attach(&self.fd, &self.hooks.gate, irqfds)
+        self.attacher.attach(self.fd(), &self.hooks.gate, irqfds)
     }
 
     fn attach_raised(&self, route: Route, msi: Msi, signal: &EventFlag) -> Result {
         self.set_route(route, msi)?;
-        self.fd.register_irqfd(signal.eventfd(), route.0).context("attach an irqfd")
+        self.fd().register_irqfd(signal.eventfd(), route.0).context("attach an irqfd")
     }
 
     fn detach(&self, route: Route, signal: &EventFlag) -> Result {
-        self.fd.unregister_irqfd(signal.eventfd(), route.0).context("detach an irqfd")
+        self.fd().unregister_irqfd(signal.eventfd(), route.0).context("detach an irqfd")
     }
 }
 
@@ -298,16 +211,16 @@ fn address_of(trap: Trap) -> IoEventAddress {
 impl Traps for Vm {
     fn bind(&self, trap: Trap, signal: &EventFlag) -> Result {
         match trap.value {
-            Some(value) => self.fd.register_ioevent(signal.eventfd(), &address_of(trap), value),
-            None => self.fd.register_ioevent(signal.eventfd(), &address_of(trap), NoDatamatch),
+            Some(value) => self.fd().register_ioevent(signal.eventfd(), &address_of(trap), value),
+            None => self.fd().register_ioevent(signal.eventfd(), &address_of(trap), NoDatamatch),
         }
         .context("bind an ioeventfd")
     }
 
     fn unbind(&self, trap: Trap, signal: &EventFlag) -> Result {
         match trap.value {
-            Some(value) => self.fd.unregister_ioevent(signal.eventfd(), &address_of(trap), value),
-            None => self.fd.unregister_ioevent(signal.eventfd(), &address_of(trap), NoDatamatch),
+            Some(value) => self.fd().unregister_ioevent(signal.eventfd(), &address_of(trap), value),
+            None => self.fd().unregister_ioevent(signal.eventfd(), &address_of(trap), NoDatamatch),
         }
         .context("unbind an ioeventfd")
     }
@@ -315,7 +228,7 @@ impl Traps for Vm {
 
 impl Power for Vm {
     fn shut_down(&self, why: Outcome) {
-        match arch::refine(why, &self.ram) {
+        match arch::refine(why, self.ram()) {
             Outcome::Panicked => CRASH.set(Some(Outcome::Panicked)),
             other => self.status.end(other),
         }

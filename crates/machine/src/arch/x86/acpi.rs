@@ -12,8 +12,8 @@ use acpi_tables::sdt::Sdt;
 use tandem_devices::pc::{self, pm};
 use tandem_devices::pci::{ECAM_SIZE, INTERRUPT_LINE};
 
-use super::firmware::{Inventory, Tables, checksum};
 use super::layout;
+use super::tables::{Inventory, Tables, checksum};
 
 const OEM: [u8; 6] = *b"TANDEM";
 const TABLE: [u8; 8] = *b"TANDEMVM";

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tandem_devices::bus::{Bus, Device, Space};
-use tandem_devices::host::{self, EventLoop, Host};
+use tandem_devices::bus::{Bus, Device};
+use tandem_devices::host::{self, EventLoop, Host, Space};
 use tandem_devices::lifecycle::{Lifecycle, Snapshot};
-use tandem_devices::pc::{self, Chips, Chipset, FwCfg, FwCfgState, TestDevice, TestDeviceState};
+use tandem_devices::pc::{Chips, Chipset, FwCfg, FwCfgState, TestDevice, TestDeviceState};
 use tandem_devices::pci::{self, ConfigPorts, Ecam, Function, Root, RootState};
 use tandem_devices::power::{PowerPort, Switch};
 use tandem_devices::ram::Ram;
@@ -15,12 +15,10 @@ use tandem_devices::stream::Stream;
 use tandem_spec::{Error, ErrorKind, Outcome};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::layout;
 use super::platform::Platform;
+use super::tables::Inventory;
 use super::vcpu::Wires;
-
-/// The number of IOAPIC pins. They take the first GSIs.
-pub(crate) const LEGACY_LINES: u32 = pc::PINS as u32;
+use super::{firmware, layout};
 
 const SWITCHES: [(u16, Switch); 6] = [
     (0x64, Switch::KeyboardReset),
@@ -34,8 +32,8 @@ const SWITCHES: [(u16, Switch); 6] = [
 /// The bus, and those of the fixed devices that have a state.
 pub(crate) struct Board {
     pub(crate) wires: Wires,
-    pub(super) pci: Arc<Root>,
-    pub(super) serial: Vec<Arc<SerialPort>>,
+    pci: Arc<Root>,
+    serial: Vec<Arc<SerialPort>>,
     fw_cfg: Arc<FwCfg>,
     test_device: Arc<TestDevice>,
 }
@@ -96,6 +94,17 @@ impl Board {
         Ok(Self { wires: Wires { bus, chipset }, pci, serial, fw_cfg, test_device })
     }
 
+    /// Writes the tables that describe this board to the kernel.
+    pub(crate) fn describe(&self, platform: &Platform, ram: &Ram) -> Result<(), Error> {
+        let inventory = Inventory {
+            cpus: platform.kernel.cpus,
+            serial_ports: self.serial.len(),
+            windows: &platform.windows,
+            slots_with_pin: self.pci.slots_with_pin(),
+        };
+        firmware::write(ram, &platform.kernel.places, &inventory)
+    }
+
     /// The chipset comes last, because the others drive its lines.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &dyn Lifecycle> {
         let others: [&dyn Lifecycle; _] =
@@ -120,30 +129,6 @@ impl Board {
         self.test_device.restore(&saved.test_device)?;
         self.wires.chipset.restore(&saved.chips)
     }
-}
-
-/// What another PC has at a port or an address where this one has nothing.
-pub(crate) fn usual_device(is_port: bool, address: u64) -> Option<&'static str> {
-    Some(match (is_port, address) {
-        (true, 0x00..=0x1f | 0x81..=0x8f | 0xc0..=0xdf) => "the ISA DMA controller",
-        (true, 0x60) => "the keyboard",
-        (true, 0xb2 | 0xb3) => "system management mode",
-        (true, 0xe9 | 0x402) => "QEMU's debug console",
-        (true, 0x170..=0x177 | 0x1f0..=0x1f7 | 0x376 | 0x3f6) => "an IDE disk",
-        (true, 0x1ce..=0x1d0 | 0x3b0..=0x3df) => "VGA",
-        (true, 0x278..=0x27f | 0x378..=0x37f) => "a parallel port",
-        (true, 0x2f8..=0x2ff) => "COM2",
-        (true, 0x3e8..=0x3ef) => "COM3",
-        (true, 0x2e8..=0x2ef) => "COM4",
-        (true, 0x3f0..=0x3f7) => "a floppy disk",
-        (true, 0x501) => "QEMU's isa-debug-exit, which is at 0xf4 here",
-        (true, 0x514..=0x51b) => "fw_cfg's DMA",
-        (false, 0xb000_0000..=0xbfff_ffff) => "ECAM on QEMU's q35; the MCFG table gives ours",
-        (false, 0xfed4_0000..=0xfed4_4fff) => "a TPM",
-        (false, 0xfed9_0000..=0xfed9_0fff) => "an IOMMU",
-        (false, 0xffc0_0000..=0xffff_ffff) => "the firmware's flash",
-        _ => return None,
-    })
 }
 
 /// Tells a panic from a reboot in a kernel without pvpanic: with `reboot=panic_warm`, Linux marks

@@ -11,9 +11,9 @@ use tandem_devices::host::Result;
 use tandem_os::Context;
 use vm_memory::{MmapRegion, VolatileMemory};
 
+use super::host::virtualization;
 use super::layout;
-use super::platform::virtualization;
-use super::state::Registers;
+use super::registers::Registers;
 use crate::debug::{DebugSupport, Motion, Stop, Trigger, Watch};
 use crate::virtualization::Virtualization;
 

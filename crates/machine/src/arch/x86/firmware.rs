@@ -1,11 +1,11 @@
 //! What a BIOS leaves in memory for a kernel to find.
 
-use tandem_devices::pci::Windows;
 use tandem_devices::ram::Ram;
 use tandem_spec::Error;
 
 use super::layout::{self, FIRMWARE, put};
 use super::places::Places;
+use super::tables::{Inventory, Tables};
 use super::{acpi, mp_table};
 
 /// In the BIOS data area: the serial ports, the EBDA's segment, and the KiB of base memory.
@@ -14,35 +14,6 @@ const EBDA_SEGMENT: u64 = 0x40e;
 const BASE_MEMORY: u64 = 0x413;
 /// SeaBIOS puts its pointers into this segment, and some kernels scan no other.
 const BIOS_SEGMENT: u64 = 0xf_0000;
-
-/// What the tables describe.
-pub(super) struct Inventory<'a> {
-    pub(super) cpus: u8,
-    pub(super) serial_ports: usize,
-    pub(super) windows: &'a Windows,
-    pub(super) slots_with_pin: &'a [u8],
-}
-
-/// Tables in the making, which will lie one after another.
-pub(super) struct Tables {
-    start: u64,
-    bytes: Vec<u8>,
-}
-
-impl Tables {
-    /// Returns the table's address. The FACS needs the most alignment, 64 bytes.
-    pub(super) fn add(&mut self, table: &[u8]) -> u32 {
-        self.bytes.resize(self.bytes.len().next_multiple_of(64), 0);
-        let address = self.start + self.bytes.len() as u64;
-        self.bytes.extend(table);
-        u32::try_from(address).unwrap_or(0)
-    }
-}
-
-/// The byte that makes `bytes` add up to zero.
-pub(super) fn checksum(bytes: &[u8]) -> u8 {
-    bytes.iter().fold(0, |sum, &byte| sum.wrapping_sub(byte))
-}
 
 pub(super) fn write(ram: &Ram, places: &Places, board: &Inventory) -> Result<(), Error> {
     // The first bytes are for the RSDP.

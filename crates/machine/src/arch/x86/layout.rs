@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tandem_devices::pc::IOAPIC;
+use tandem_devices::pc::{IOAPIC, PINS};
 use tandem_devices::pci::Windows;
 use tandem_devices::ram::Ram;
 use tandem_spec::{Error, ErrorKind, Size};
@@ -24,6 +24,9 @@ pub(super) const ECAM: u32 = 0xfef0_0000;
 pub(super) const KVM_TSS: usize = 0xfffb_d000;
 /// Outside RAM, the PCI windows and the fixed devices.
 pub(crate) const UNUSED_PAGE: u64 = 0xfffb_0000;
+
+/// The number of IOAPIC pins. They take the first GSIs.
+pub(crate) const LEGACY_LINES: u32 = PINS as u32;
 
 /// The base port and the IRQ of COM1 and COM2.
 pub(super) const SERIAL: [(u16, u8); 2] = [(0x3f8, 4), (0x2f8, 3)];

@@ -3,8 +3,8 @@
 use tandem_devices::pc::{IOAPIC, TIMER_PIN};
 use tandem_devices::pci::INTERRUPT_LINE;
 
-use super::firmware::{Inventory, Tables, checksum};
 use super::layout::LOCAL_APIC;
+use super::tables::{Inventory, Tables, checksum};
 
 const REVISION: u8 = 4;
 const HEADER_SIZE: usize = 44;

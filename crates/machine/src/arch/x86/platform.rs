@@ -1,7 +1,6 @@
-//! Sets up a VM for a given kernel on this host: its RAM, its tables and its vCPUs.
+//! Sets up a VM for a given kernel on this host: its interrupt controllers and its vCPUs.
 
 use std::io;
-use std::sync::LazyLock;
 
 use kvm_bindings::{
     KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_CAP_X86_DISABLE_EXITS, KVM_PMU_CAP_DISABLE,
@@ -13,11 +12,10 @@ use tandem_devices::ram::Ram;
 use tandem_os::{Context, OsError};
 use tandem_spec::{Error, ErrorKind, Tuning};
 
-use super::board::{Board, LEGACY_LINES};
-use super::cpuid::{Cpuid, has_virtualization_extensions};
-use super::firmware::{self, Inventory};
+use super::cpuid::Cpuid;
+use super::host::{optional_exits, virtualization};
 use super::loader::Kernel;
-use super::{entry, halt_guard, layout};
+use super::{entry, layout};
 use crate::virtualization::Virtualization;
 
 pub(crate) struct Platform {
@@ -41,17 +39,6 @@ impl Platform {
         let cpuid = Cpuid::new(kvm)?;
         let windows = layout::pci_windows(kernel.ram_size(), cpuid.address_bits())?;
         Ok(Self { kernel, cpuid, windows })
-    }
-
-    /// Writes the tables that tell the kernel of `board`.
-    pub(crate) fn describe(&self, board: &Board, ram: &Ram) -> Result<(), Error> {
-        let inventory = Inventory {
-            cpus: self.kernel.cpus,
-            serial_ports: board.serial.len(),
-            windows: &self.windows,
-            slots_with_pin: board.pci.slots_with_pin(),
-        };
-        firmware::write(ram, &self.kernel.places, &inventory)
     }
 
     pub(crate) fn fingerprint(&self, tuning: &Tuning, to: &mut dyn io::Write) -> io::Result<()> {
@@ -109,40 +96,10 @@ impl Platform {
 
 /// Leaves the PICs, the IOAPIC and the PIT to the VMM. With them, KVM takes 15 ms to close a VM.
 pub(crate) fn create_local_apics(vm: &VmFd) -> Result<(), OsError> {
-    enable(vm, KVM_CAP_SPLIT_IRQCHIP, LEGACY_LINES).context("create the interrupt controllers")
+    enable(vm, KVM_CAP_SPLIT_IRQCHIP, layout::LEGACY_LINES)
+        .context("create the interrupt controllers")
 }
 
 fn enable(vm: &VmFd, cap: u32, argument: u32) -> Result<(), kvm_ioctls::Error> {
     vm.enable_cap(&kvm_enable_cap { cap, args: [argument.into(), 0, 0, 0], ..Default::default() })
-}
-
-/// The kind of KVM that this CPU allows.
-pub(crate) fn virtualization() -> Virtualization {
-    match has_virtualization_extensions() {
-        true if halt_guard::is_emulated() => Virtualization::Emulated,
-        true => Virtualization::Hardware,
-        false => Virtualization::Software,
-    }
-}
-
-/// The files that say whether KVM uses the CPU's nested paging.
-pub(crate) const PAGING_SETTINGS: [&str; 2] =
-    ["/sys/module/kvm_intel/parameters/ept", "/sys/module/kvm_amd/parameters/npt"];
-
-/// Whether KVM may keep its own copies of a guest's page tables.
-pub(crate) fn shadows_page_tables() -> bool {
-    static HAS_NESTED_PAGING: LazyLock<bool> = LazyLock::new(|| {
-        let is_on = |path| std::fs::read(path).is_ok_and(|it| matches!(it[..], [b'Y' | b'1', ..]));
-        PAGING_SETTINGS.into_iter().any(is_on)
-    });
-    !*HAS_NESTED_PAGING
-}
-
-/// Whether KVM can turn HLT exits off, so that an idle guest keeps its host CPU.
-pub(crate) fn can_disable_idle_exits(kvm: &Kvm) -> bool {
-    optional_exits(kvm) & KVM_X86_DISABLE_EXITS_HLT != 0
-}
-
-fn optional_exits(kvm: &Kvm) -> u32 {
-    kvm.check_extension_raw(KVM_CAP_X86_DISABLE_EXITS.into()).try_into().unwrap_or(0)
 }

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use kvm_bindings::{KVM_EXIT_IO, KVM_EXIT_IO_IN, KVMIO, kvm_interrupt, kvm_run};
 use kvm_ioctls::VcpuFd;
 use nix::errno::Errno;
-use tandem_devices::bus::{Bus, Space};
-use tandem_devices::host::Result;
+use tandem_devices::bus::Bus;
+use tandem_devices::host::{Result, Space};
 use tandem_devices::pc::Chipset;
 use tandem_os::Context;
 use tandem_spec::{Error, ErrorKind};
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 
-use super::platform::virtualization;
-use super::state::Registers;
+use super::host::virtualization;
+use super::registers::Registers;
 use crate::virtualization::Virtualization;
 
 // kvm-ioctls has no call for it.

@@ -1,17 +1,14 @@
 //! A vCPU as a debugger or a post-mortem sees it.
 
-use kvm_bindings::{
-    KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE, Msrs, kvm_lapic_state, kvm_msr_entry,
-};
+use kvm_bindings::{KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE, kvm_lapic_state};
 use kvm_ioctls::VcpuFd;
 use tandem_devices::host::Result;
 use tandem_os::Context;
 
-use super::state::Registers;
+use super::registers::{Registers, tsc_request};
 
 const IN_SERVICE: usize = 0x100;
 const REQUESTED: usize = 0x200;
-pub(super) const TSC: u32 = 0x10;
 
 /// What a vCPU is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,15 +60,6 @@ impl VcpuView {
             tsc: tsc.as_slice()[0].data,
         })
     }
-}
-
-pub(crate) fn set_tsc(vcpu: &VcpuFd, value: u64) -> Result {
-    vcpu.set_msrs(&tsc_request(value)?).map(drop).context("set a vCPU's clock")
-}
-
-fn tsc_request(data: u64) -> Result<Msrs> {
-    let entry = kvm_msr_entry { index: TSC, data, ..Default::default() };
-    Msrs::from_entries(&[entry]).map_err(std::io::Error::other).context("name an MSR")
 }
 
 /// The set bits of the APIC's eight registers from `start` on, which are 16 bytes apart.

@@ -3,8 +3,8 @@
 use kvm_bindings::kvm_debug_exit_arch;
 use kvm_ioctls::VcpuExit;
 use nix::libc::{EAGAIN, EFAULT, EHWPOISON, EINTR};
-use tandem_devices::bus::{Bus, Space};
-use tandem_devices::host::Result;
+use tandem_devices::bus::Bus;
+use tandem_devices::host::{Result, Space};
 use tandem_os::Context;
 use tandem_spec::Outcome;
 

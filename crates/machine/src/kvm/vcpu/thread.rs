@@ -69,7 +69,7 @@ impl<'a> VcpuThread<'a> {
     /// Returns when the boot is over.
     pub(super) fn run(mut self, requests: &Receiver<Request>) -> Result {
         kick::allow_on_this_thread()?;
-        let wake_timer = arch::wake_period().map(kick::Ticker::start).transpose()?;
+        let wake_timer = arch::wake_period().map(kick::repeat).transpose()?;
         let waker = (self.index == 0).then_some(&self.vm.boot_cpu);
         let _wakeable = waker.map(|it| it.aim_at_this_thread(self.fd)).transpose()?;
         while !self.vm.status.is_over() {
@@ -208,7 +208,7 @@ impl<'a> VcpuThread<'a> {
             }
             Next::Crashed(outcome) => self.crash(outcome),
             // A memory file that has lost pages explains whatever KVM has reported.
-            Next::Unbacked | Next::Stuck(_) if let Some(error) = self.vm.why_unbacked() => {
+            Next::Unbacked | Next::Stuck(_) if let Some(error) = self.vm.slots.why_unbacked() => {
                 self.vm.status.end(Outcome::Failed(error));
             }
             Next::Unbacked => {
@@ -224,7 +224,7 @@ impl<'a> VcpuThread<'a> {
             self.crash(outcome);
         }
         if let Some(hook) = &self.vm.hooks.after_access {
-            hook(&mut || arch::registers_at_access(self.fd), PhysicalMemory(self.vm));
+            hook(&mut || arch::registers_at_access(self.fd), PhysicalMemory(&self.vm.slots));
         }
     }
 

@@ -3,7 +3,9 @@
 use linux_loader::bootparam::{LOADED_HIGH, setup_header};
 use vm_memory::ByteValued;
 
-use super::{Content, Entry, Image, MIB, PAGE, Protocol};
+use super::image::{Content, Image, Protocol};
+use crate::arch::x86::entry::Entry;
+use crate::arch::x86::layout::{MIB, PAGE};
 
 const HEADER: usize = 0x1f1;
 const MAGIC: usize = 0x202;

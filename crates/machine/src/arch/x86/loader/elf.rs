@@ -7,7 +7,9 @@ use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
 use object::{Endianness, ReadCache, ReadRef};
 
-use super::{Content, Entry, Image, Protocol, Segment, USUAL_CMDLINE_LIMIT, multiboot};
+use super::image::{Content, Image, Protocol, Segment, USUAL_CMDLINE_LIMIT};
+use super::multiboot;
+use crate::arch::x86::entry::Entry;
 
 const PVH_ENTRY_NOTE: u32 = 18;
 /// Larger note segments are skipped, because notes are read into memory. Real ones take a few

@@ -6,7 +6,8 @@ use linux_loader::bootparam::{boot_e820_entry, boot_params, setup_header};
 use linux_loader::start_info::{hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info};
 use vm_memory::ByteValued;
 
-use super::{MIB, Places};
+use crate::arch::x86::layout::MIB;
+use crate::arch::x86::places::Places;
 
 const UNREGISTERED_LOADER: u8 = 0xff;
 const PVH_MAGIC: u32 = 0x336e_c578;

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use tandem_spec::{Error, GuestSpec};
 
 use super::handover::low;
-use super::layout::{self, MIB, PAGE};
-use super::{
-    Content, Entry, Image, Payload, Places, Protocol, Segment, USUAL_CMDLINE_LIMIT, check_fit,
-    cmdline,
-};
+use super::image::{Content, Image, Protocol, Segment, USUAL_CMDLINE_LIMIT};
+use super::payload::{Payload, check_fit, cmdline};
+use crate::arch::x86::entry::Entry;
+use crate::arch::x86::layout::{self, MIB, PAGE};
+use crate::arch::x86::places::Places;
 use crate::input::Input;
 
 const MAGIC: u32 = 0x1bad_b002;

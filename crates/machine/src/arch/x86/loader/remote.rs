@@ -8,7 +8,8 @@ use object::elf::{ELFCLASS32, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, SectionHeader};
 use tandem_spec::{Error, GuestSpec, RemoteprocSpec, Size};
 
-use super::{MIB, elf};
+use super::elf;
+use crate::arch::x86::layout::MIB;
 use crate::input::Input;
 
 const LARGEST_FILE: u64 = 64 * MIB;

@@ -48,7 +48,7 @@ pub fn pci_config(bytes: &[u8]) -> bool {
     };
     let functions = devices.iter().map(|it| it.0.clone() as _).collect();
     let root = Arc::new(Root::new(&bus, windows, functions, |_| Arc::new(|_| {})).unwrap());
-    root.settle().unwrap();
+    root.map_bars().unwrap();
     let (ecam, root) = (Ecam(root.clone()), ConfigPorts(root));
     let select = |slot: u32, offset: u32| {
         root.write(0, &(1 << 31 | slot << 11 | offset).to_le_bytes()).unwrap()

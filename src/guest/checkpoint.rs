@@ -280,7 +280,12 @@ impl super::PreparedGuest {
 
     /// Whether this host's clock ticks as that of the one on which `saved` was taken.
     pub(crate) fn fits(&self, saved: &GuestCheckpoint) -> bool {
-        self.shared.current.lock().boot.as_ref().is_some_and(|boot| boot.fits(&saved.own.boot))
+        self.shared
+            .current
+            .lock()
+            .boot
+            .as_ref()
+            .is_some_and(|boot| boot.has_same_tsc_rate(&saved.own.boot))
     }
 
     /// Whether something must see each event on its links, from the first on.

@@ -61,13 +61,15 @@ impl DelayLine {
 
     fn admit_one(&mut self, source: usize, name: Source) -> u64 {
         let (now, effects) = (self.timer.now(), (self.disturber)(name));
-        let is_withheld = |it: &Waiting| it.source == source && it.until == Until::GateOpens;
-        let is_behind_gate = self.state.waiting.iter().any(is_withheld);
-        let mut passes = !is_behind_gate;
+        let is_withheld = |it: &Waiting| it.source == source && it.until == Until::WithholdEnds;
+        let is_behind_withheld = self.state.waiting.iter().any(is_withheld);
+        let mut passes = !is_behind_withheld;
         for effect in effects {
             passes &= matches!(effect, Effect::Invent(..));
             match effect {
-                Effect::Hold(until, time) if !is_behind_gate => self.hold(source, until, now, time),
+                Effect::Hold(until, time) if !is_behind_withheld => {
+                    self.hold(source, until, now, time)
+                }
                 Effect::Invent(made_up, time) => self.hold(made_up.index(), Until::Time, now, time),
                 _ => {}
             }
@@ -119,9 +121,10 @@ impl DelayLine {
         self.alarm = Some(0);
     }
 
-    /// Makes all due that is only late, so that the guest has a peer's signals before its departure.
+    /// Makes every held signal due now, except withheld ones, so that the guest gets a peer's signals
+    /// before it learns that the peer has left.
     pub(crate) fn hurry(&mut self) {
-        let late = self.state.waiting.iter_mut().filter(|it| it.until != Until::GateOpens);
+        let late = self.state.waiting.iter_mut().filter(|it| it.until != Until::WithholdEnds);
         late.for_each(|it| it.due = 0);
     }
 

@@ -7,6 +7,10 @@ use crate::host::Result;
 /// Resets, pauses and resumes a device. Call these only while no vCPU runs.
 pub trait Lifecycle: Send + Sync {
     /// Returns the device to its state at power-on. Interrupts that were held are dropped.
+    ///
+    /// A restart makes new devices, so it resets only the old mailboxes and ivshmem devices, to detach
+    /// their irqfds. The others have it so that tests and fuzzers can check any device against its
+    /// power-on state.
     fn reset(&self) -> Result;
 
     /// Finishes the work in progress and takes no more. From then on the device neither interrupts

@@ -121,7 +121,7 @@ pub enum Until {
     /// Its time alone.
     Time,
     /// Its time, and the later signals of its source wait with it.
-    GateOpens,
+    WithholdEnds,
     /// The next signal of its source, with which it merges.
     NextOfSource,
     /// A signal of another source.

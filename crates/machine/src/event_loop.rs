@@ -53,7 +53,7 @@ enum Order {
 pub(crate) struct Registrar {
     to_loop: mpsc::Sender<Order>,
     has_sent: Arc<EventFlag>,
-    chores: Arc<Counter>,
+    uncounted_wakeups: Arc<Counter>,
     status: Arc<BootStatus>,
 }
 
@@ -78,9 +78,9 @@ impl host::EventLoop for Registrar {
         flag: Arc<EventFlag>,
         handler: Box<dyn Fn() -> bool + Send>,
     ) -> host::Rewatch {
-        let chores = self.chores.clone();
+        let uncounted_wakeups = self.uncounted_wakeups.clone();
         let watch = Watch::of_flag(flag, move |_| {
-            chores.count();
+            uncounted_wakeups.count();
             handler()
         });
         let (registrar, fd) = (self.clone(), watch.fd);
@@ -130,7 +130,7 @@ pub(crate) struct EventLoop {
     has_sent: Arc<EventFlag>,
     /// Calls of handlers that serve irqfds or the loop itself. They do not count as wake-ups, which
     /// tell users whether events take the VMM's path.
-    chores: Arc<Counter>,
+    uncounted_wakeups: Arc<Counter>,
     /// Decides when to poll instead of sleeping; `None` if the loop always sleeps.
     pace: Option<Pace>,
     status: Arc<BootStatus>,
@@ -140,16 +140,16 @@ impl EventLoop {
     pub(crate) fn new(status: Arc<BootStatus>, may_poll: bool) -> Result<(Self, Arc<Registrar>)> {
         let manager = EventManager::new().map_err(os_error).context("create the event loop")?;
         let ((to_loop, orders), has_sent) = (mpsc::channel(), Arc::new(EventFlag::new()?));
-        let (subscribers, chores): (_, Arc<Counter>) = Default::default();
+        let (subscribers, uncounted_wakeups): (_, Arc<Counter>) = Default::default();
         let registrar = Registrar {
             to_loop,
             has_sent: has_sent.clone(),
-            chores: chores.clone(),
+            uncounted_wakeups: uncounted_wakeups.clone(),
             status: status.clone(),
         };
         let pace = may_poll.then(|| Pace::new(Policy::default()));
         Ok((
-            Self { manager, subscribers, orders, has_sent, chores, pace, status },
+            Self { manager, subscribers, orders, has_sent, uncounted_wakeups, pace, status },
             registrar.into(),
         ))
     }
@@ -159,9 +159,9 @@ impl EventLoop {
         const SLEEP: i32 = -1;
         self.has_sent.take();
         self.subscribe(Watch::of_flag(self.status.over.clone(), |_| true))?;
-        let chores = self.chores.clone();
+        let uncounted_wakeups = self.uncounted_wakeups.clone();
         self.subscribe(Watch::of_flag(self.has_sent.clone(), move |flag| {
-            chores.count();
+            uncounted_wakeups.count();
             flag.take();
             true
         }))?;
@@ -174,13 +174,13 @@ impl EventLoop {
                     Order::Resume(fd) => self.poll(fd)?,
                 }
             }
-            let chores_before = self.chores.get();
+            let uncounted_before = self.uncounted_wakeups.get();
             let count = self.manager.run_with_timeout(timeout_ms);
             let count = count.map_err(os_error).context("wait for events")?;
             if self.status.is_over() {
                 return Ok(());
             }
-            if count as u64 > self.chores.get() - chores_before {
+            if count as u64 > self.uncounted_wakeups.get() - uncounted_before {
                 self.status.counters.event_loop_wakeups.count();
             } else if count == 0 {
                 // While it polls, the loop gives way to any thread that has work.

@@ -14,7 +14,7 @@ type Problem = Box<dyn std::error::Error + Send + Sync>;
 
 /// A regular file that is not empty.
 pub(crate) struct Input {
-    /// "kernel", "initrd" or "module".
+    /// "kernel", "initrd", "module" or "firmware".
     role: &'static str,
     path: PathBuf,
     pub(crate) file: File,

@@ -51,7 +51,7 @@ impl Stats {
                 ..MemoryStats::default()
             },
             boots: 1,
-            unanswered: devices.board.wires.bus.unanswered(),
+            unanswered: devices.board.vcpu_devices.bus.unanswered(),
         }
     }
 

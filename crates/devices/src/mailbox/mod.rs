@@ -172,7 +172,8 @@ impl Mailbox {
                 let (value, attachments) =
                     (link_register(outbox.peer()), outbox.peer().attachments);
                 if !outbox.peer().attached {
-                    // The end's lock comes before ours, since it holds it while it calls `follow`.
+                    // Release our lock first: the end holds its own while it calls
+                    // `handle_link_change`, which takes ours.
                     drop(state);
                     self.end.see_departure(attachments);
                 }

@@ -77,7 +77,7 @@ impl Outbox {
         self.rebind()
     }
 
-    /// Does the same for words that were stored by a restore.
+    /// Call after a restore: unbinds the DATA ioeventfd of each channel whose restored word is not 1.
     pub(super) fn follow_words(&mut self, end: &End) -> Result {
         self.touched = [None; EVENTS];
         if self.word_page.is_some() {
@@ -86,8 +86,9 @@ impl Outbox {
         (0..CHANNELS).try_for_each(|channel| self.prepare_for(channel, end.own_word(channel)))
     }
 
-    /// Call before an access to the page of the words ends. Only a guest that uses the page gets it, so
-    /// the others keep their ioeventfds on DATA.
+    /// Maps the page of the words at the guest's first access to it; call it before that access
+    /// returns. Mapping it earlier would cost every guest its ioeventfds on DATA. With observers the page
+    /// stays unmapped, and the `touched` word is recorded for them.
     pub(super) fn use_word_page(&mut self, end: &End, touched: Option<(Event, u32)>) -> Result {
         if !self.observers.is_empty() {
             touched.into_iter().for_each(|(event, word)| self.touched[event.index()] = Some(word));

@@ -27,8 +27,8 @@ const TIMER_LINE: u8 = 0;
 const RTC_LINE: u8 = 8;
 
 /// A tick through the PIC takes several exits. On a slow host they can fill the time until the next
-/// tick, and the guest would then do nothing else for ever. So after a tick that has taken within this
-/// range of nanoseconds, the next waits as long again.
+/// tick, and the guest would never run anything else. So if the guest's handling of a tick takes a time
+/// in this range of nanoseconds, the next tick is held back for the same time.
 const SLOW_TICKS: Range<u64> = 500_000..50_000_000;
 
 #[derive(Clone, Copy, PartialEq)]

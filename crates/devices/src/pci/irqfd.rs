@@ -12,8 +12,9 @@ use tandem_os::EventFlag;
 
 use crate::host::{Host, Msi, Result, Rewatch, Route};
 
-/// A mask that lasts less is short. A guest that makes us detach twice within this time masks as part of its traffic.
-const MOMENT: Duration = Duration::from_millis(10);
+/// After a mask shorter than this, the attach is left to the next signal. A guest that causes two
+/// detaches within this time is taken to mask all the time.
+const SHORT_MASK: Duration = Duration::from_millis(10);
 /// Such a guest's irqfd stays detached until this many signals have come with no mask between.
 pub(crate) const RELAYS: u32 = 16;
 /// One signal during a short mask is usual, and not worth a change of the event loop's watches.
@@ -40,11 +41,14 @@ pub(super) struct Irqfd {
 }
 
 fn is_recent(time: Option<Instant>) -> bool {
-    time.is_some_and(|at| at.elapsed() < MOMENT)
+    time.is_some_and(|at| at.elapsed() < SHORT_MASK)
 }
 
 /// Attaches those that have not just been masked, each with its message. One call is much cheaper than one for each.
-pub(super) fn attach_rested(host: &dyn Host, mut irqfds: Vec<(&mut Irqfd, Msi)>) -> Result {
+pub(super) fn attach_unless_just_masked(
+    host: &dyn Host,
+    mut irqfds: Vec<(&mut Irqfd, Msi)>,
+) -> Result {
     irqfds.retain(|(it, _)| it.attached_to().is_none() && !is_recent(it.last_mask));
     if irqfds.is_empty() {
         return Ok(());
@@ -58,8 +62,8 @@ pub(super) fn attach_rested(host: &dyn Host, mut irqfds: Vec<(&mut Irqfd, Msi)>)
     Ok(())
 }
 
-/// Follows a guest that has masked these, or changed their messages. On an older host each detach takes
-/// longer than a moment, and that time is not the guest's.
+/// Detaches irqfds whose vectors the guest has masked or reprogrammed. On an older host a detach can
+/// take longer than [`SHORT_MASK`], so the time spent here is left out of the guest's intervals.
 pub(super) fn mask(host: &dyn Host, mut irqfds: Vec<&mut Irqfd>) -> Result {
     let are_often = Vec::from_iter(irqfds.iter().map(|it| match it.state {
         State::Detached(0) => None,
@@ -113,7 +117,7 @@ impl Irqfd {
     }
 
     /// Returns when each signal so far is in a local APIC or in the eventfd.
-    pub(super) fn settle(&mut self, host: &dyn Host) -> Result {
+    pub(super) fn flush(&mut self, host: &dyn Host) -> Result {
         match self.state {
             State::Settled(msi) if msi.names_one_cpu() => Ok(()),
             _ => self.detach(host),

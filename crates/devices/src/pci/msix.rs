@@ -32,7 +32,7 @@ pub struct VectorState {
 
 /// Whether a vector can interrupt now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Gate {
+pub(crate) enum VectorStatus {
     /// MSI-X or bus mastering is off. An event is held, and the pending bit stays clear.
     Off,
     /// The vector or the function is masked. An event is held, and sets the pending bit.
@@ -41,7 +41,7 @@ pub(crate) enum Gate {
     Open(Msi),
 }
 
-impl Gate {
+impl VectorStatus {
     pub(crate) fn msi(self) -> Option<Msi> {
         if let Self::Open(msi) = self { Some(msi) } else { None }
     }
@@ -77,12 +77,12 @@ impl MsixTable {
         self.entries.iter().map(decode)
     }
 
-    pub(crate) fn gate(&self, vector: usize) -> Gate {
+    pub(crate) fn status(&self, vector: usize) -> VectorStatus {
         let Control { bus_master, msix_enabled, function_masked, .. } = self.control;
         match self.entries.get(vector).filter(|_| bus_master && msix_enabled).map(decode) {
-            None => Gate::Off,
-            Some((_, masked)) if function_masked || masked => Gate::Masked,
-            Some((msi, _)) => Gate::Open(msi),
+            None => VectorStatus::Off,
+            Some((_, masked)) if function_masked || masked => VectorStatus::Masked,
+            Some((msi, _)) => VectorStatus::Open(msi),
         }
     }
 

@@ -96,7 +96,7 @@ pub struct RootState {
 }
 
 impl Root {
-    /// Assigns slots, from 1 on, and BAR addresses to `functions`. Call [`Self::settle`] next.
+    /// Assigns slots, from 1 on, and BAR addresses to `functions`. Call [`Self::map_bars`] next.
     /// `line_for` gives a slot its wire to [`INTERRUPT_LINE`](super::INTERRUPT_LINE).
     pub fn new(
         bus: &Arc<Bus>,
@@ -143,7 +143,7 @@ impl Root {
     }
 
     /// Maps the BARs at their assigned addresses, and records this state as the one to reset to.
-    pub fn settle(&self) -> Result {
+    pub fn map_bars(&self) -> Result {
         self.move_bars(&mut self.state.lock())?;
         self.at_power_on.get_or_init(|| self.save());
         Ok(())

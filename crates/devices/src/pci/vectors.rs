@@ -13,7 +13,7 @@ use tandem_os::EventFlag;
 use tandem_spec::Outcome;
 
 use super::irqfd::{self, Irqfd};
-use super::msix::{Gate, MsixTable, VectorState};
+use super::msix::{MsixTable, VectorState, VectorStatus};
 use crate::delay_line::{DelayLine, DelayLineState};
 use crate::delivery::DeliveryPath;
 use crate::host::{EventLoop, Host, Msi, Result};
@@ -179,7 +179,7 @@ impl Vectors {
         // A change of an irqfd takes long, so one stays attached if KVM delivers its signals at once.
         // No vCPU runs now, so only the host could raise it.
         let (host, mut irqfds) = self.irqfds(ALL);
-        irqfds.try_for_each(|(irqfd, _)| irqfd.settle(host))
+        irqfds.try_for_each(|(irqfd, _)| irqfd.flush(host))
     }
 
     pub(crate) fn save(&mut self) -> VectorsState {
@@ -264,7 +264,7 @@ impl Vectors {
     /// The pending bit array: the vectors with a signal that only an MSI-X mask holds back.
     pub(crate) fn pending(&mut self) -> u64 {
         let held = self.held(self.enabled);
-        let masked = |&source: &usize| self.gate(source) == Gate::Masked;
+        let masked = |&source: &usize| self.status(source) == VectorStatus::Masked;
         self.vectors_of(set_of(self.connected_among(held).filter(masked)))
     }
 
@@ -335,7 +335,10 @@ impl Vectors {
     /// Attaches the irqfds of those of `sources` that are live, unless that is left to their next signal.
     fn attach(&mut self, sources: u64) -> Result {
         let (host, irqfds) = self.irqfds(if self.keeps_order { self.live(sources) } else { 0 });
-        irqfd::attach_rested(host, irqfds.filter_map(|(it, msi)| Some((it, msi?))).collect())
+        irqfd::attach_unless_just_masked(
+            host,
+            irqfds.filter_map(|(it, msi)| Some((it, msi?))).collect(),
+        )
     }
 
     fn change_masks(&mut self, change: impl FnOnce(&mut Self)) {
@@ -383,14 +386,14 @@ impl Vectors {
         let due = self.live(self.undelivered);
         self.notify(Step::Deliver, due);
         self.undelivered &= !due;
-        let messages = members(self.vectors_of(due)).filter_map(|it| self.msix.gate(it).msi());
+        let messages = members(self.vectors_of(due)).filter_map(|it| self.msix.status(it).msi());
         for msi in messages {
             self.host.send(msi);
         }
     }
 
-    fn gate(&self, source: usize) -> Gate {
-        self.msix.gate(if self.msix.len() == 1 { 0 } else { source })
+    fn status(&self, source: usize) -> VectorStatus {
+        self.msix.status(if self.msix.len() == 1 { 0 } else { source })
     }
 
     /// The MSI that `source` sends, or `None` if it is not live.
@@ -399,7 +402,7 @@ impl Vectors {
     }
 
     fn unmasked_message(&self, source: usize) -> Option<Msi> {
-        self.gate(source).msi().filter(|_| self.enabled >> source & 1 != 0)
+        self.status(source).msi().filter(|_| self.enabled >> source & 1 != 0)
     }
 
     fn raised(&self, sources: u64) -> u64 {

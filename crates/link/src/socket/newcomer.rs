@@ -34,5 +34,5 @@ pub(super) fn ask(
         wire::check_greeting(&answer.as_flattened()[..filled])?;
     }
     let welcome = wire::decode_verdict(&answer[1], fds, request)?;
-    Ok(send(stream, &wire::SEATED, &[]).ok().map(|()| welcome))
+    Ok(send(stream, &wire::CONFIRM, &[]).ok().map(|()| welcome))
 }

@@ -37,7 +37,7 @@ pub(super) fn start(
         end: end.clone(),
         listener,
         accept_paused_until: None,
-        other: older.map(|stream| (Role::Older, stream)),
+        other: older.map(|stream| (PeerState::Older, stream)),
         callers: Vec::new(),
     };
     // A hostile peer shares the listening socket's flags and can make `accept` block. `Worker` does
@@ -49,7 +49,7 @@ pub(super) fn start(
 
 /// How the process on the other side relates to this end.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum PeerState {
     /// It joined before this end.
     Older,
     /// It was offered the free side, and must confirm before this deadline.
@@ -63,7 +63,7 @@ struct Server {
     listener: Listener,
     /// No accepts until this time. After a failed `accept`, trying again at once would spin.
     accept_paused_until: Option<Instant>,
-    other: Option<(Role, UnixStream)>,
+    other: Option<(PeerState, UnixStream)>,
     callers: Vec<Caller>,
 }
 
@@ -95,12 +95,12 @@ impl Server {
     }
 
     fn offer_deadline(&self) -> Option<Instant> {
-        if let Some((Role::Offered(until), _)) = self.other { Some(until) } else { None }
+        if let Some((PeerState::Offered(until), _)) = self.other { Some(until) } else { None }
     }
 
     fn check_other(&mut self) {
         let offered_until = self.offer_deadline();
-        let Some((role, stream)) = &mut self.other else { return };
+        let Some((state, stream)) = &mut self.other else { return };
         // This version sends nothing after the join. Extra bytes are ignored, so that a later
         // version can.
         match read(stream, &mut [0; 64]) {
@@ -110,7 +110,7 @@ impl Server {
                 self.end.peer_left();
             }
             Some(1..) if offered_until.is_some() => {
-                *role = Role::Younger;
+                *state = PeerState::Younger;
                 self.end.peer_arrived();
             }
             Some(_) if offered_until.is_some_and(|until| until <= Instant::now()) => {
@@ -122,7 +122,7 @@ impl Server {
     }
 
     fn accepts(&self) -> bool {
-        !matches!(self.other, Some((Role::Older, _)))
+        !matches!(self.other, Some((PeerState::Older, _)))
             && self.callers.len() < MAX_CALLERS
             && self.accept_paused_until.is_none()
     }
@@ -164,7 +164,8 @@ impl Server {
         match verdict {
             Ok(resources) => {
                 wire::send_welcome(&caller.stream, &resources, self.listener.as_fd()).ok()?;
-                self.other = Some((Role::Offered(Instant::now() + OFFER_TIMEOUT), caller.stream));
+                self.other =
+                    Some((PeerState::Offered(Instant::now() + OFFER_TIMEOUT), caller.stream));
             }
             Err(refusal) => wire::send_refusal(&caller.stream, refusal).ok()?,
         }

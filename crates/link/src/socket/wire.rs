@@ -34,7 +34,7 @@ pub(super) const DESCRIPTORS: usize = 3 + 2 * EVENTS;
 
 /// The last byte of a join. With it, the newcomer confirms that it has checked and accepted the
 /// offer.
-pub(super) const SEATED: [u8; 1] = [1];
+pub(super) const CONFIRM: [u8; 1] = [1];
 
 fn pack(long: [u8; 8], first: u32, second: u32) -> Message {
     let bits = u128::from(u64::from_le_bytes(long)) | u128::from(first) << 64;

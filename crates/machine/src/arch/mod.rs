@@ -4,7 +4,7 @@
 
 mod x86;
 
-pub(crate) use x86::board::{Board, BoardSnapshot, refine};
+pub(crate) use x86::board::{Board, BoardSnapshot, detect_panic_reset};
 pub(crate) use x86::cpuid::Cpuid;
 pub use x86::debug::BREAKPOINT;
 pub(crate) use x86::debug::{debug_stop, debug_support, port_read, set_debug};
@@ -21,6 +21,6 @@ pub use x86::registers::Registers;
 pub(crate) use x86::registers::set_tsc;
 pub use x86::state::VcpuState;
 pub(crate) use x86::vcpu::{
-    Wires, announce_pause, cannot_run, may_hold_interrupt, registers_at_access, tsc_khz,
+    VcpuDevices, announce_pause, cannot_run, may_hold_interrupt, registers_at_access, tsc_khz,
 };
 pub use x86::view::{Activity, VcpuView};

@@ -49,7 +49,7 @@ impl Boot {
         self.vm.ram_saver.restore(&saved.ram)?;
         self.devices.restore(&saved.devices)?;
         self.devices.streams().zip(&saved.streams).for_each(|(stream, it)| stream.restore(it));
-        // They were read one after another. The latest is in no vCPU's past.
+        // The counters were saved one after another. All get the highest, so that none goes back.
         let tsc = saved.vcpus.iter().map(|vcpu| vcpu.tsc).max().unwrap_or(0);
         for (vcpu, state) in saved.vcpus.iter().enumerate() {
             match self.ask(vcpu, Command::Restore(state.clone(), tsc), None) {
@@ -64,7 +64,7 @@ impl Boot {
 impl Boot {
     /// Whether a guest that has measured the counter's rate on another host keeps time here. A host
     /// measures it anew at each of its own boots, and never gets quite the same.
-    pub fn fits(&self, saved: &BootCheckpoint) -> bool {
+    pub fn has_same_tsc_rate(&self, saved: &BootCheckpoint) -> bool {
         self.tsc_khz.abs_diff(saved.tsc_khz) <= self.tsc_khz / 200
     }
 }

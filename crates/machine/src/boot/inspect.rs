@@ -71,7 +71,7 @@ impl Boot {
     /// Call after setting [`Hooks::is_held`](crate::Hooks::is_held). When this returns, no guest code
     /// runs. Unlike a pause, a hold is hidden from the guest's clocks.
     pub fn hold(&self) {
-        self.ask_all(|| Command::Settle);
+        self.ask_all(|| Command::CheckHold);
         let mut clocks = self.held_at.lock();
         if clocks.is_none() && self.unstarted.is_none() {
             let tsc = self.vcpus().iter().flatten().map(|view| view.tsc).max();
@@ -89,6 +89,6 @@ impl Boot {
             let _ = self.vm.set_clock(kvmclock);
         }
         self.vm.hooks.is_held.store(false, Ordering::SeqCst);
-        self.send_to_all(|| Command::Settle);
+        self.send_to_all(|| Command::CheckHold);
     }
 }

@@ -81,7 +81,13 @@ impl Boot {
         for (index, fd) in vcpu_fds.into_iter().enumerate() {
             let host_cpu = plan.tuning.vcpu_cpus.get(index).copied();
             let pin = move || pin_this_thread(host_cpu.as_slice());
-            self.vcpus.spawn(fd, &self.vm, self.devices.board.wires.clone(), is_paused, pin)?;
+            self.vcpus.spawn(
+                fd,
+                &self.vm,
+                self.devices.board.vcpu_devices.clone(),
+                is_paused,
+                pin,
+            )?;
         }
         let (status, host_cpus) = (self.status.clone(), plan.tuning.event_loop_cpus.clone());
         let thread = tandem_sandbox::spawn("tandem-events", Role::Events, move || {
@@ -117,7 +123,7 @@ impl Boot {
         let _ = self.event_thread.take().map(JoinHandle::join);
         self.devices.stop_following_links();
         self.devices.agent.iter().flat_map(|it| &it.streams).for_each(|stream| stream.close());
-        arch::refine(self.status.outcome().unwrap_or(otherwise), self.vm.ram())
+        arch::detect_panic_reset(self.status.outcome().unwrap_or(otherwise), self.vm.ram())
     }
 
     /// Call after [`Self::stop`] if another boot will take the links over. It detaches this VM's
@@ -153,7 +159,7 @@ impl Boot {
 
     /// The bus, whose list of unanswered accesses is in the counters.
     pub fn bus(&self) -> &Arc<Bus> {
-        &self.devices.board.wires.bus
+        &self.devices.board.vcpu_devices.bus
     }
 
     /// This boot's counters, without its use of memory, which takes a scan of the page map.

@@ -228,7 +228,7 @@ impl Traps for Vm {
 
 impl Power for Vm {
     fn shut_down(&self, why: Outcome) {
-        match arch::refine(why, self.ram()) {
+        match arch::detect_panic_reset(why, self.ram()) {
             Outcome::Panicked => CRASH.set(Some(Outcome::Panicked)),
             other => self.status.end(other),
         }

@@ -17,7 +17,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::platform::Platform;
 use super::tables::Inventory;
-use super::vcpu::Wires;
+use super::vcpu::VcpuDevices;
 use super::{firmware, layout};
 
 const SWITCHES: [(u16, Switch); 6] = [
@@ -31,7 +31,7 @@ const SWITCHES: [(u16, Switch); 6] = [
 
 /// The bus, and those of the fixed devices that have a state.
 pub(crate) struct Board {
-    pub(crate) wires: Wires,
+    pub(crate) vcpu_devices: VcpuDevices,
     pci: Arc<Root>,
     serial: Vec<Arc<SerialPort>>,
     fw_cfg: Arc<FwCfg>,
@@ -75,7 +75,7 @@ impl Board {
         let line_for = |slot| chipset.line(pci::INTERRUPT_LINE, slot);
         let pci = Root::new(&bus, platform.windows.clone(), functions, line_for);
         let pci = Arc::new(pci.map_err(|full| Error::from_cause(ErrorKind::Config, full))?);
-        pci.settle()?;
+        pci.map_bars()?;
         let (port, ecam) = (u64::from(layout::PCI_CONFIG_PORT), u64::from(layout::ECAM));
         // The reset control register lies in between.
         for ports in [port..port + 1, port + 2..port + 8] {
@@ -91,7 +91,7 @@ impl Board {
             at_port(port, layout::SERIAL_REGISTERS.into(), device.clone());
             serial.push(device);
         }
-        Ok(Self { wires: Wires { bus, chipset }, pci, serial, fw_cfg, test_device })
+        Ok(Self { vcpu_devices: VcpuDevices { bus, chipset }, pci, serial, fw_cfg, test_device })
     }
 
     /// Writes the tables that describe this board to the kernel.
@@ -108,7 +108,7 @@ impl Board {
     /// The chipset comes last, because the others drive its lines.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &dyn Lifecycle> {
         let others: [&dyn Lifecycle; _] =
-            [&*self.pci, &*self.fw_cfg, &*self.test_device, &*self.wires.chipset];
+            [&*self.pci, &*self.fw_cfg, &*self.test_device, &*self.vcpu_devices.chipset];
         self.serial.iter().map(|it| &**it as _).chain(others)
     }
 
@@ -118,7 +118,7 @@ impl Board {
             serial: self.serial.iter().map(|it| it.save()).collect(),
             fw_cfg: self.fw_cfg.save(),
             test_device: self.test_device.save(),
-            chips: self.wires.chipset.save(),
+            chips: self.vcpu_devices.chipset.save(),
         }
     }
 
@@ -127,13 +127,13 @@ impl Board {
         self.serial.iter().zip(&saved.serial).try_for_each(|(it, state)| it.restore(state))?;
         self.fw_cfg.restore(&saved.fw_cfg)?;
         self.test_device.restore(&saved.test_device)?;
-        self.wires.chipset.restore(&saved.chips)
+        self.vcpu_devices.chipset.restore(&saved.chips)
     }
 }
 
 /// Tells a panic from a reboot in a kernel without pvpanic: with `reboot=panic_warm`, Linux marks
 /// the reset after a panic as warm, and no other.
-pub(crate) fn refine(outcome: Outcome, ram: &Ram) -> Outcome {
+pub(crate) fn detect_panic_reset(outcome: Outcome, ram: &Ram) -> Outcome {
     const WARM: u16 = 0x1234;
     let is_warm = ram.read_obj::<u16>(GuestAddress(layout::RESET_FLAG)).is_ok_and(|f| f == WARM);
     if outcome == Outcome::Reset && is_warm { Outcome::Panicked } else { outcome }

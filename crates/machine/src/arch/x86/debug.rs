@@ -69,7 +69,7 @@ pub(crate) fn debug_stop(exit: &kvm_debug_exit_arch, watches: &[Watch]) -> Stop 
 /// A host that lacks a feature accepts it all the same, so each is tried out.
 pub(crate) fn debug_support(kvm: &Kvm) -> Result<DebugSupport> {
     Ok(DebugSupport {
-        // That KVM runs user mode outside its interpreter.
+        // A software KVM steps only in its interpreter, and user mode runs outside that.
         steps_user_mode: virtualization() != Virtualization::Software,
         has_breakpoint_registers: fires(kvm, 1, Trigger::Execute)?,
         has_watchpoints: fires(kvm, 0x800, Trigger::Write)?,

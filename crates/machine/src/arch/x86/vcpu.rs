@@ -22,12 +22,12 @@ ioctl_iow_nr!(KVM_INTERRUPT, KVMIO, 0x86, kvm_interrupt);
 
 /// What a vCPU is connected to.
 #[derive(Clone)]
-pub(crate) struct Wires {
+pub(crate) struct VcpuDevices {
     pub(crate) bus: Arc<Bus>,
     pub(super) chipset: Arc<Chipset>,
 }
 
-impl Wires {
+impl VcpuDevices {
     /// Handles a KVM_EXIT_IO. A string instruction is handled one element at a time.
     pub(crate) fn serve_ports(&self, vcpu: &mut VcpuFd) -> Result {
         let run = vcpu.get_kvm_run();
@@ -76,7 +76,7 @@ impl Wires {
     }
 }
 
-/// False if the guest has surely taken the vector that [`Wires::offer_interrupt`] has queued.
+/// False if the guest has surely taken the vector that [`VcpuDevices::offer_interrupt`] has queued.
 pub(crate) fn may_hold_interrupt(vcpu: &mut VcpuFd) -> bool {
     let run = vcpu.get_kvm_run();
     run.if_flag != 0 && run.ready_for_interrupt_injection == 0

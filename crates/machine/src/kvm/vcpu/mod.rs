@@ -16,7 +16,7 @@ use tandem_os::{Context, OsError, Role};
 
 use super::kick;
 use super::vm::Vm;
-use crate::arch::{Registers, VcpuState, VcpuView, Wires};
+use crate::arch::{Registers, VcpuDevices, VcpuState, VcpuView};
 use crate::debug::{Motion, Watch};
 use thread::VcpuThread;
 
@@ -26,7 +26,7 @@ pub enum Command {
     /// Run no guest code until [`Resume`](Self::Resume).
     Pause,
     /// Leave the guest or the wait for a command, and read [`Hooks::is_held`](crate::Hooks::is_held) again.
-    Settle,
+    CheckHold,
     /// Go on.
     Resume,
     /// Answer with what a debugger sees.
@@ -91,7 +91,7 @@ impl Vcpus {
         &mut self,
         fd: VcpuFd,
         vm: &Arc<Vm>,
-        wires: Wires,
+        devices: VcpuDevices,
         is_paused: bool,
         prepare: impl FnOnce() -> Result + Send + 'static,
     ) -> Result {
@@ -102,7 +102,7 @@ impl Vcpus {
             let _ = id.send(gettid());
             vm.status.guard(|| {
                 prepare()?;
-                VcpuThread::new(&mut fd.lock(), index, &vm, wires, is_paused).run(&received)
+                VcpuThread::new(&mut fd.lock(), index, &vm, devices, is_paused).run(&received)
             });
         });
         let thread = thread.context("start a vCPU's thread")?;
@@ -114,7 +114,8 @@ impl Vcpus {
         self.running.len()
     }
 
-    /// Can be asked once.
+    /// Waits for each thread's ID. Call it only once: each thread sends its ID one time, so a second
+    /// call would block until the threads end.
     pub(crate) fn thread_ids(&self) -> impl Iterator<Item = Pid> {
         self.running.iter().filter_map(|vcpu| vcpu.alive.lock().recv().ok())
     }

@@ -10,7 +10,7 @@ use tandem_spec::{Error, ErrorKind, Outcome};
 
 use super::exit::{self, Next};
 use super::{Answer, Command, Request};
-use crate::arch::{self, VcpuState, VcpuView, Wires};
+use crate::arch::{self, VcpuDevices, VcpuState, VcpuView};
 use crate::debug::{Motion, Stop, Watch};
 use crate::kvm::gate::Pass;
 use crate::kvm::kick;
@@ -28,7 +28,7 @@ pub(super) struct VcpuThread<'a> {
     fd: &'a mut VcpuFd,
     index: usize,
     vm: &'a Vm,
-    wires: Wires,
+    devices: VcpuDevices,
     pass: Pass,
     is_paused: bool,
     /// Whether KVM has been given a vector of the PIC since the guest's last exit.
@@ -48,14 +48,14 @@ impl<'a> VcpuThread<'a> {
         fd: &'a mut VcpuFd,
         index: usize,
         vm: &'a Vm,
-        wires: Wires,
+        devices: VcpuDevices,
         is_paused: bool,
     ) -> Self {
         Self {
             fd,
             index,
             vm,
-            wires,
+            devices,
             pass: vm.hooks.gate.admit_this_thread(),
             is_paused,
             has_queued_interrupt: false,
@@ -116,7 +116,7 @@ impl<'a> VcpuThread<'a> {
                 self.is_paused = true;
                 arch::announce_pause(self.fd);
             }
-            Command::Settle => arch::announce_pause(self.fd),
+            Command::CheckHold => arch::announce_pause(self.fd),
             Command::Resume => self.is_paused = false,
             Command::Inspect => return Ok(Answer::View(VcpuView::read(self.fd)?.into())),
             Command::WriteRegisters(registers) => registers.write(self.fd)?,
@@ -140,7 +140,7 @@ impl<'a> VcpuThread<'a> {
     /// Runs the guest until its next exit. Returns false if a signal or a closed gate came first.
     fn enter_guest(&mut self) -> Result<bool> {
         if self.index == 0 {
-            self.has_queued_interrupt |= self.wires.offer_interrupt(self.fd)?;
+            self.has_queued_interrupt |= self.devices.offer_interrupt(self.fd)?;
         }
         self.run_to_exit()
     }
@@ -149,7 +149,7 @@ impl<'a> VcpuThread<'a> {
         let fd = &mut *self.fd;
         let Some(exit) = self.pass.enter(move || fd.run()) else { return Ok(false) };
         self.has_queued_interrupt &= exit.is_err();
-        let next = exit::handle(exit, &self.wires.bus, &self.vm.status.counters)?;
+        let next = exit::handle(exit, &self.devices.bus, &self.vm.status.counters)?;
         self.complete(next)
     }
 
@@ -175,7 +175,7 @@ impl<'a> VcpuThread<'a> {
     fn finish_access(&mut self) -> Result {
         self.fd.set_kvm_immediate_exit(1);
         while !self.vm.status.is_over() {
-            let next = exit::handle(self.fd.run(), &self.wires.bus, &self.vm.status.counters)?;
+            let next = exit::handle(self.fd.run(), &self.devices.bus, &self.vm.status.counters)?;
             if !self.complete(next)? {
                 break;
             }
@@ -194,12 +194,12 @@ impl<'a> VcpuThread<'a> {
                 return Ok(false);
             }
             Next::EndOfInterrupt(vector) => {
-                self.wires.end_of_interrupt(vector);
+                self.devices.end_of_interrupt(vector);
                 return Ok(false);
             }
             Next::Ports if self.meets_breakpoint()? => {}
             Next::Ports => {
-                self.wires.serve_ports(self.fd)?;
+                self.devices.serve_ports(self.fd)?;
                 self.after_access();
             }
             Next::Accessed => self.after_access(),

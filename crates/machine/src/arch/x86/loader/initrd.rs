@@ -11,7 +11,7 @@ use crate::arch::x86::layout::{self, MIB, PAGE};
 use crate::arch::x86::places::Places;
 use crate::input::Input;
 
-/// With these, a panic reboots at once and marks that reset as warm: see `board::refine`.
+/// With these, a panic reboots at once and marks that reset as warm: see `board::detect_panic_reset`.
 const DEFAULT_CMDLINE: &[u8] = b"console=ttyS0 panic=-1 reboot=panic_warm";
 
 /// `info` makes the boot information from the range that the initrd gets.

@@ -145,6 +145,9 @@ tandem_binary() (
     realpath "${CARGO_TARGET_DIR:-target}/debug/tandem"
 )
 
+# Reads cargo's JSON messages, and prints the folder in which build.rs has put the freestanding guests.
+small_guests_folder() { jq -r 'select(.out_dir and (.package_id | contains("tandem-vmm"))).out_dir'; }
+
 # Points cargo at the cache's build folder for copies of Tandem, and locks it. The copies share
 # their dependencies, and are not optimised, since each takes longer to build than to test.
 # Tandem's own files are removed, or cargo could take one copy's for another's.

@@ -33,20 +33,32 @@ step_lints() {
     g++ -fsyntax-only -Wall -Wextra -Werror -x c++ guest/include/tandem_linux.h
 }
 
-# Every test binary of every crate that has no step or script of its own.
+# Prints cargo's option for each test binary of every crate that a step runs, except those named.
+test_binaries() {
+    cargo metadata --locked --no-deps --format-version 1 | jq -r '
+        [.packages[].targets[] | select(.kind == ["test"]).name] - ["soak", "debug_kernel"] - $ARGS.positional
+        | "--test=" + unique[]' --args "$@"
+}
+
+build_tests() {
+    local options binaries
+    options=$(test_binaries)
+    mapfile -t binaries <<<"$options"
+    cargo test --locked --quiet --workspace --no-run --lib --bins "${binaries[@]}"
+}
+
+# Every test binary that has no step of its own.
 step_any_kvm() {
-    local names binaries skipped=()
+    local options binaries skipped=()
     [[ $TANDEM_RELEASED ]] || skipped=(--skip released_binary::)
-    names=$(cargo metadata --locked --no-deps --format-version 1 | jq -r '
-        [.packages[].targets[] | select(.kind == ["test"]).name]
-        - ["linux", "swap", "scripts", "emulated", "gdb", "templates", "soak", "debug_kernel"] | unique[]')
-    mapfile -t binaries <<<"$names"
-    on_kvm cargo test --locked --workspace --no-fail-fast --lib --bins "${binaries[@]/#/--test=}" \
+    options=$(test_binaries linux swap scripts emulated gdb templates)
+    mapfile -t binaries <<<"$options"
+    on_kvm cargo test --locked --workspace --no-fail-fast --lib --bins "${binaries[@]}" \
         -- --include-ignored "${skipped[@]}"
     cargo test --locked --workspace --doc
 }
 
-driver_tests=(driver:: pair:: remoteproc:: rpmsg_attach::)
+driver_tests=(driver:: loop_guard:: pair:: remoteproc:: rpmsg_attach::)
 
 step_linux_drivers() { linux_tests linux "${driver_tests[@]}"; }
 
@@ -62,7 +74,8 @@ step_emulated() {
 # Each at its smallest size.
 step_benchmarks() {
     on_kvm smoke small --skip linux- --skip swap- ${TANDEM_RELEASED:+--against "$TANDEM_RELEASED"}
-    smoke linux linux-
+    # Outside, each part would start an emulated host of its own.
+    in_host smoke linux linux-
     smoke swap swap-
 }
 

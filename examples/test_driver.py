@@ -3,7 +3,7 @@ import pytest
 
 @pytest.mark.parametrize("mode", ["simple", "both"])
 def test_the_driver_outlives_its_peer(system, mode):
-    host = {"mode": mode, "cmdline": "mbox_pp.timeout_ms=100000"}
+    host = {"mode": mode, "cmdline": "quiet mbox_pp.timeout_ms=100000"}
     run = system(guest={"host": host}, link={"mcu": {"guests": ["host"], "scripted": True}})
     peer = run.peer("mcu")
     for answers in (3, 5):

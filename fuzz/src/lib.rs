@@ -3,37 +3,43 @@
 //!
 //! `cargo test` runs them on seeded bytes, and `scripts/fuzz` under libFuzzer.
 
-mod channels;
+mod boot_cache;
 mod chipset;
+mod control;
 mod debugging;
+mod exec_channel;
+mod fault;
 mod findings;
 mod input;
 mod kernel;
+mod kernel_files;
 mod mailbox;
 mod pci;
 mod queue;
-mod reruns;
 mod rpmsg;
-mod set_up;
 mod share;
 mod sockets;
 mod system_file;
+mod tunnel;
 mod virtio;
 
-pub use channels::{control, exec_channel};
+pub use boot_cache::boot_cache;
 pub use chipset::chipset;
+pub use control::control;
 pub use debugging::{boot_log, linux_modules, post_mortem, trace, watched_rings};
+pub use exec_channel::exec_channel;
+pub use fault::fault;
 pub use findings::findings;
 pub use kernel::{firmware, kernel};
+pub use kernel_files::{installed_kernel, kernel_config};
 pub use mailbox::mailbox;
 pub use pci::{ivshmem_registers, msix, pci_config};
 pub use queue::queue;
-pub use reruns::{boot_cache, fault};
 pub use rpmsg::rpmsg;
-pub use set_up::{installed_kernel, kernel_config, tunnel};
 pub use share::share;
 pub use sockets::{ivshmem_protocol, link_greeting};
 pub use system_file::system_file;
+pub use tunnel::tunnel;
 pub use virtio::virtio;
 
 /// One check.

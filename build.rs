@@ -8,7 +8,7 @@ fn main() {
         build_guest(&format!("{PROBE} guest/probe/probe.c"), "probe.elf");
         // The published package has no tests.
         if std::path::Path::new("tests/guest").exists() {
-            build_guest("tests/guest/chaos.c", "chaos.elf");
+            build_guest("tests/guest/random_access.c", "random_access.elf");
             build_guest("tests/guest/node.c", "node.elf");
             build_guest("tests/guest/puppet.c", "puppet.elf");
             build_guest("tests/guest/relay.c", "relay.elf");

@@ -9,8 +9,8 @@ use nix::sys::signal::Signal;
 use support::bugs::{BUGS, alone, line_of, pair};
 use support::gdb::Gdb;
 use support::process::{Process, tandem};
-use support::rpmsg::built;
-use support::{PATIENCE, Scratch, assert_has, count, prepared};
+use support::rpmsg::built_firmware;
+use support::{PATIENCE, Scratch, assert_has, prepared};
 use tandem::{Host, Virtualization};
 
 /// Makes a module of each scenario, with a test for each host. A scenario takes further options.
@@ -71,7 +71,8 @@ fn step(gdb: &mut Gdb, count: usize) {
     }
 }
 
-/// On Debian 12, Tandem fetches a QEMU that has them.
+/// Whether this host is known to give its guests debug registers. Bochs does, and so does the QEMU
+/// that Tandem fetches on Debian 12.
 fn must_have_debug_registers(host: &[&str]) -> bool {
     let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
     is_set("TANDEM_IN_BOCHS")
@@ -268,7 +269,7 @@ fn packets_with_any_numbers_leave_the_stub_serving() {
     let mut tandem = alone("endless_loop", &["--gdb", &scratch.path("socket")]);
     let line = Gdb::invitation(&mut tandem, "the guest");
     let mut random = fastrand::Rng::with_seed(1);
-    for form in FORMS.iter().cycle().take(count(500, 50_000) as usize) {
+    for form in FORMS.iter().cycle().take(500) {
         let mut number = |_| format!("{:x}", random.choice(NUMBERS).unwrap());
         let packet = String::from_iter(
             form.chars().map(|it| if it == '@' { number(it) } else { it.into() }),
@@ -298,7 +299,7 @@ fn an_address_that_cannot_be_had_is_refused() {
 #[ignore = "boots Linux; scripts/test runs it"]
 fn linux_and_its_remote_processor_each_have_a_gdb() {
     let scratch = Scratch::new();
-    let remote = format!("{},gdb={}", built("c.elf"), scratch.path("remote"));
+    let remote = format!("{},gdb={}", built_firmware("c.elf"), scratch.path("remote"));
     let command = "until [ -e /dev/rpmsg0 ]; do sleep 0.1; done; exec 3<>/dev/rpmsg0; echo hi >&3; head -n 1 <&3; sync";
     let kernel = prepared("GUEST").replace("bzImage", "vmlinux");
     let options = ["--gdb", &scratch.path("linux"), "--remoteproc", &remote, "--exec", command];

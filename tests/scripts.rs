@@ -120,30 +120,28 @@ fn with_kvm_has_sockets_in_tmp_and_shares_the_files_there() {
 #[test]
 #[ignore = "boots the emulated host; scripts/test runs it"]
 fn with_kvm_leaves_no_process_when_it_is_killed() {
-    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
-        let temporary = Scratch::new();
-        let mut process = Process::spawn(
-            emulated(&["sh", "-c", "echo up; sleep 1000"]).env("TMPDIR", temporary.path("")),
-        );
-        process.stdout.until("up");
-        assert!(marked_processes(&temporary.path("")).len() > 1);
-        process.signal(signal);
-        eventually("all are gone", || marked_processes(&temporary.path("")).is_empty());
-    }
+    let temporary = Scratch::new();
+    let mut process = Process::spawn(
+        emulated(&["sh", "-c", "echo up; sleep 1000"]).env("TMPDIR", temporary.path("")),
+    );
+    process.stdout.until("up");
+    assert!(marked_processes(&temporary.path("")).len() > 1);
+    process.signal(Signal::SIGKILL);
+    eventually("all are gone", || marked_processes(&temporary.path("")).is_empty());
 }
 
 #[test]
 #[ignore = "boots the emulated host; scripts/test runs it"]
-fn with_kvm_lets_a_cancelled_run_say_so() {
+fn with_kvm_lets_a_cancelled_run_say_so_and_leaves_no_process() {
     // The shell dies of SIGTERM and SIGHUP before Tandem has written its reports.
     const SCRIPT: &str =
         r#""$0" --kernel "$1" --cmdline say:up --result result --junit junit; exit"#;
     for (signal, is_for_group) in
         [(Signal::SIGINT, true), (Signal::SIGTERM, false), (Signal::SIGHUP, true)]
     {
-        let (scratch, mut command) =
-            (Scratch::new(), emulated(&["sh", "-c", SCRIPT, TANDEM, NODE]));
-        command.current_dir(scratch.path("")).process_group(0);
+        let (scratch, temporary) = (Scratch::new(), Scratch::new());
+        let mut command = emulated(&["sh", "-c", SCRIPT, TANDEM, NODE]);
+        command.current_dir(scratch.path("")).env("TMPDIR", temporary.path("")).process_group(0);
         let mut process = Process::spawn(&mut command);
         process.stdout.until("up");
         if is_for_group {
@@ -156,6 +154,7 @@ fn with_kvm_lets_a_cancelled_run_say_so() {
         let result = std::fs::read_to_string(scratch.path("result")).unwrap();
         assert_has(&result, &format!("\"exit_status\": {status}"));
         assert_eq!(junit_cases(&scratch.path("junit"))[0][0], "failure");
+        eventually("all are gone", || marked_processes(&temporary.path("")).is_empty());
     }
 }
 

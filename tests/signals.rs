@@ -2,12 +2,12 @@
 
 mod support;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use nix::libc;
 use support::puppet::PUPPET;
-use support::{MODES, PATIENCE, Scratch, probe_pair};
-use tandem::{HostPeer, Link, Outcome, Vm};
+use support::{MODES, PATIENCE, Scratch, probe_pair, while_repeating};
+use tandem::{HostPeer, Link, Mode, Outcome, Vm};
 
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
 
@@ -34,33 +34,31 @@ fn signal_every_thread() {
     }
 }
 
+fn run_guests(mode: Mode) {
+    for _ in 0..3 {
+        probe_pair([mode; 2], 100);
+        let scratch = Scratch::new();
+        let link = Link::socket(scratch.path("link"));
+        let vm = Vm::builder(PUPPET).link(link.clone()).start().unwrap();
+        HostPeer::join(&link).unwrap().wait_attached(PATIENCE).unwrap();
+        assert_eq!(vm.stop(), Outcome::Stopped);
+    }
+}
+
 #[test]
 fn guests_in_parallel_threads_survive_the_programs_own_signals() {
     let own = [libc::SIGUSR1, libc::SIGINT, libc::SIGTERM, libc::SIGRTMIN(), libc::SIGRTMIN() + 7];
     own.iter().for_each(|&signal| _ = install(signal));
-    let is_done = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_done.load(SeqCst) {
-                signal_every_thread();
-                std::thread::sleep(std::time::Duration::from_millis(5));
+    let disturb = || {
+        signal_every_thread();
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    };
+    while_repeating(disturb, || {
+        std::thread::scope(|scope| {
+            for mode in MODES.repeat(2) {
+                scope.spawn(move || run_guests(mode));
             }
         });
-        let guests = [0, 1, 2, 0, 1, 2].map(|mode| {
-            scope.spawn(move || {
-                for _ in 0..3 {
-                    probe_pair([MODES[mode]; 2], 100);
-                    let scratch = Scratch::new();
-                    let link = Link::socket(scratch.path("link"));
-                    let vm = Vm::builder(PUPPET).link(link.clone()).start().unwrap();
-                    HostPeer::join(&link).unwrap().wait_attached(PATIENCE).unwrap();
-                    assert_eq!(vm.stop(), Outcome::Stopped);
-                }
-            })
-        });
-        let results = guests.map(|thread| thread.join());
-        is_done.store(true, SeqCst);
-        assert!(results.iter().all(Result::is_ok));
     });
     assert!(TAKEN.load(SeqCst) > 100);
     assert!(own.iter().all(|&signal| install(signal) == count as *const () as libc::sighandler_t));

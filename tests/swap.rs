@@ -14,7 +14,10 @@ fn squeezed(group: &Cgroup, command: &str, more: &[&str]) -> Process {
     let mut vmm = group.command(TANDEM);
     vmm.args(["--kernel", &kernel, "--memory", "128", "--share", &share, "--exec", command]);
     vmm.args(["--cmdline", "quiet mbox_pp.iterations=10000 mbox_pp.timeout_ms=100000"]).args(more);
-    Process::spawn(vmm.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))
+    let scratch = Scratch::new();
+    vmm.args(["--result", &scratch.path("result")]);
+    vmm.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    Process::spawn_in(&mut vmm, scratch)
 }
 
 #[test]
@@ -23,17 +26,14 @@ fn the_guest_hears_of_page_faults_only_with_the_feature_on_and_its_memory_holds(
     assert_has(&tandem(&["doctor"]).text(), "async page faults  work");
     let count = "awk '/HYP/ { print $2 }' /proc/interrupts";
     for (switch, lines) in [(&[][..], 2), (&["--async-pf", "off"], 0)] {
-        let (group, scratch) = (Cgroup::new("faults", 70).unwrap(), Scratch::new());
+        let group = Cgroup::new("faults", 70).unwrap();
         let command = format!("{count}; ./pressure 70 both=1 check >/dev/null && {count}");
-        let result = scratch.path("result");
-        let finished =
-            squeezed(&group, &command, &[switch, &["--result", &result]].concat()).finish();
+        let finished = squeezed(&group, &command, switch).finish();
         let text = finished.assert_status(0).text();
         let counts: Vec<u64> = text.lines().map(|count| count.parse().unwrap()).collect();
         assert!(counts.len() == lines && counts.is_sorted_by(|a, b| a + 100 < *b), "{text}");
 
-        let result: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(result).unwrap()).unwrap();
+        let result = &finished.result;
         assert_eq!(result["tuning"]["async_pf"], lines > 0);
         let memory = &result["memory"];
         let [resident, swapped] =
@@ -67,7 +67,7 @@ fn a_pair_under_pressure_makes_10000_round_trips_and_loses_none() {
     let mut ping = squeezed(
         &groups[0],
         &format!(
-            "{squeeze}; echo 100000 >/sys/module/mbox_pp/parameters/timeout_ms; tq cat -l; \
+            "{squeeze}; tq cat -l; \
             echo run >/proc/mbox_pp/control & while kill -0 $! 2>/dev/null; do \
             sleep 5; echo running; done; wait $! && tq -c 2 cat </dev/null && {counts}"
         ),

@@ -157,3 +157,8 @@ fn a_unit_or_a_keyword_in_capitals_means_the_same() {
         "/m:ROO",
     );
 }
+
+#[test]
+fn exec_on_a_guest_that_is_not_linux_is_refused() {
+    tandem(&["--kernel", PUPPET, "--exec", "true"]).assert_refused(&["not Linux"]);
+}

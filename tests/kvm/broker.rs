@@ -79,19 +79,13 @@ fn a_thousand_joins_and_leaves_beside_a_stalled_client_leave_it_flat() {
     let scratch = Scratch::new();
     let broker = broker(&scratch, "", &["--vectors", "64"]);
     let _stalled = Bare::join(&scratch);
-    let descriptors =
-        || std::fs::read_dir(format!("/proc/{}/fd", broker.child.id())).unwrap().count();
-    let heap_kib = || {
-        let status = broker.proc("status");
-        let line = status.lines().find(|line| line.starts_with("RssAnon")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
-    };
+    let descriptors = || broker.held()[0];
     let at_rest = descriptors();
     let churn = |times| {
         (0..times).for_each(|_| drop(Bare::join(&scratch)));
         // It lets go of a spare one for a moment at each wake-up, so `at_rest` may be one short.
         eventually("its descriptors are back", || descriptors() <= at_rest + 1);
-        heap_kib()
+        broker.held()[2]
     };
     let (warm, later) = (churn(50), churn(1000));
     assert!(later <= warm + 64, "{warm} KiB became {later}");

@@ -58,7 +58,7 @@ fn check_pairing(sender: Mode, receiver: Mode, arguments: &[&str]) {
         }
     }
     if to.is_simple() {
-        one_interrupt_pays_all_live_debts(&mut from, &mut to);
+        one_interrupt_serves_all_enabled_channels(&mut from, &mut to);
     }
     for end in [from, to] {
         assert_quiet(end);
@@ -206,20 +206,21 @@ fn polling_consumes(from: &mut End, to: &mut End, channel: u64) {
     to.expect_nothing();
 }
 
-fn one_interrupt_pays_all_live_debts(from: &mut End, to: &mut End) {
+fn one_interrupt_serves_all_enabled_channels(from: &mut End, to: &mut End) {
     to.set(IEN, 0b011);
     to.mask(0, true);
     [0, 2, 4].into_iter().for_each(|event| from.ring(5, event));
     to.mask(0, false);
     to.expect(0);
-    // Channel 2 was not live, so it is still owed. The others are not, though their bits stay.
+    // Channel 2 was disabled, so its interrupt is still to come. The others have had theirs, though
+    // their status bits stay set.
     to.set(IEN, 0b111);
     to.expect(4);
     to.set(IEN, 0);
     to.set(IEN, 0xff);
     assert_eq!(to.get(ISTATUS), 0b111);
     to.expect_nothing();
-    // A further signal is owed again, although its bit is still set.
+    // A further signal interrupts again, although its bit is still set.
     from.ring(5, 0);
     to.expect(0);
 }

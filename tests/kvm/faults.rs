@@ -7,7 +7,7 @@ use tandem::{
     Builder, Event, Fault, Guest, HostPeer, Link, Mode, RpmsgPeer, System, SystemLink, Vm,
 };
 
-use crate::support::process::tandem;
+use crate::support::process::{tandem, tandem_with_result};
 use crate::support::relay::{RELAY, relay, tables};
 use crate::support::rpmsg::{ECHO, FIRMWARE, ask, tell};
 use crate::support::system::Project;
@@ -148,17 +148,16 @@ fn firmware_meets_corrupt_rings_and_a_peer_that_keeps_its_buffers() {
 #[test]
 fn a_late_doorbell_stands_in_the_result_and_the_trace_with_its_command() {
     let scratch = Scratch::new();
-    let (trace, result) = (scratch.path("trace"), scratch.path("result"));
+    let trace = scratch.path("trace");
     let pair = ["pair", "--ivshmem", "--kernel", RELAY, "--memory", "4", "--cmdline", "ivshmem 9"];
     let faults = ["--a-fault", "delay,time=1h,at=3"];
-    let reports = ["--trace", &trace, "--result", &result, "--timeout", "1", "--no-shrink"];
-    let finished = tandem(&[&pair[..], &faults, &reports].concat());
+    let reports = ["--trace", &trace, "--timeout", "1", "--no-shrink"];
+    let finished = tandem_with_result(&[&pair[..], &faults, &reports].concat());
     assert_has(
         &finished.assert_status(124).stderr,
         "tandem: 1 fault struck\ntandem: to repeat it: ",
     );
-    let result: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(result).unwrap()).unwrap();
+    let result = &finished.result;
     let text = "delay,event=data,channel=0,at=3,time=1h,guest=a";
     let expected = json!([{
         "action": "delay", "event": "data", "channel": 0, "at": 3, "time": "1h", "guest": "a", "text": text,

@@ -3,7 +3,6 @@
 
 use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::Signal;
@@ -13,9 +12,9 @@ use tandem_link::{Event, JoinDeadline, Membership, Request};
 use crate::support::mailbox::End;
 use crate::support::process::{Finished, Process, TANDEM, command, tandem};
 use crate::support::puppet::{POWER_OFF, PUPPET, Verb, poke};
-use crate::support::{MODES, Scratch, assert_has, eventually};
+use crate::support::{MODES, Scratch, assert_has, eventually, while_repeating};
 
-const CHAOS: &str = concat!(env!("OUT_DIR"), "/chaos.elf");
+const RANDOM_ACCESS: &str = concat!(env!("OUT_DIR"), "/random_access.elf");
 
 fn join(path: &str) -> Membership {
     tandem_link::join(path.as_ref(), Default::default(), JoinDeadline::new(None, &[])).unwrap()
@@ -23,26 +22,14 @@ fn join(path: &str) -> Membership {
 
 /// Raises every event again and again for as long as `work` takes.
 fn under_a_flood<T>(peer: &Membership, work: impl FnOnce() -> T) -> T {
-    struct Over<'a>(&'a AtomicBool);
-    impl Drop for Over<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
-    let is_over = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_over.load(Relaxed) {
-                Event::all().for_each(|event| peer.peer().signal(event).raise());
-                std::thread::yield_now();
-            }
-        });
-        let _over = Over(&is_over);
-        work()
-    })
+    let flood = || {
+        Event::all().for_each(|event| peer.peer().signal(event).raise());
+        std::thread::yield_now();
+    };
+    while_repeating(flood, work)
 }
 
-fn chaos(mode: Mode, more: &[&str], end: impl FnOnce(&mut Process)) -> Finished {
+fn access_at_random(mode: Mode, more: &[&str], end: impl FnOnce(&mut Process)) -> Finished {
     let (scratch, shared) = (Scratch::new(), Scratch::new());
     let [link, server] = ["link", "server"].map(|name| scratch.path(name));
     let _broker = Broker::builder(&server).shm_bytes(4096).vectors(4).start().unwrap();
@@ -61,7 +48,7 @@ fn chaos(mode: Mode, more: &[&str], end: impl FnOnce(&mut Process)) -> Finished 
         "--share",
         &share,
     ];
-    let mut guest = Process::guest(CHAOS, &[&devices, more].concat());
+    let mut guest = Process::guest(RANDOM_ACCESS, &[&devices, more].concat());
     under_a_flood(&peer, || {
         end(&mut guest);
         guest.finish()
@@ -84,7 +71,7 @@ fn times_out_while_it_runs(run: impl Fn(&str) -> Finished) {
 #[test]
 fn the_vmm_outlives_random_accesses_from_four_vcpus_and_says_nothing_of_them() {
     for mode in MODES {
-        let finished = chaos(mode, &[], |guest| {
+        let finished = access_at_random(mode, &[], |guest| {
             guest.stdout.until("survived\n");
             guest.signal(Signal::SIGTERM);
         });
@@ -93,7 +80,9 @@ fn the_vmm_outlives_random_accesses_from_four_vcpus_and_says_nothing_of_them() {
         let sent = &finished.result["mailboxes"][0]["signals_sent_by_vmm"];
         assert!(mode == Mode::Both || sent.as_u64() > Some(0), "no access reached the mailbox");
     }
-    times_out_while_it_runs(|timeout| chaos(Mode::Both, &["--timeout", timeout], |_| {}));
+    times_out_while_it_runs(|timeout| {
+        access_at_random(Mode::Both, &["--timeout", timeout], |_| {})
+    });
 }
 
 #[test]

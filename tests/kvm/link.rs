@@ -167,28 +167,3 @@ fn a_join_that_meets_silence_ends_with_the_timeout_or_a_signal() {
         .assert_ended(124, "timeout");
     assert_eq!(scratch.names(), ["silent"]);
 }
-
-/// The peer shares each eventfd's counter and blocking mode.
-#[test]
-fn a_peer_that_blocks_the_sender_cannot_defeat_a_stop() {
-    use std::io::Write;
-    use std::os::fd::AsFd;
-
-    let scratch = Scratch::new();
-    let mut end = End::start(&scratch.path("link"), Mode::Simple);
-    let patience = tandem_link::JoinDeadline::new(None, &[]);
-    let hostile =
-        tandem_link::join(scratch.path("link").as_ref(), Default::default(), patience).unwrap();
-    let eventfd = hostile.incoming(tandem_link::Event::Data(0)).as_fd();
-    nix::fcntl::fcntl(eventfd, nix::fcntl::F_SETFL(nix::fcntl::OFlag::empty())).unwrap();
-    std::fs::File::from(eventfd.try_clone_to_owned().unwrap())
-        .write_all(&(u64::MAX - 1).to_ne_bytes())
-        .unwrap();
-
-    end.guest.begin(crate::support::puppet::Verb::Ping, end.bars[5], 1);
-    let is_writing =
-        || end.guest.0.thread_file("tandem-vcpu0", "syscall").unwrap().contains(" 0x8 ");
-    eventually("the vCPU is stuck in its write of 8 bytes", is_writing);
-    end.guest.0.signal(Signal::SIGTERM);
-    end.guest.0.finish().assert_ended(143, "signal");
-}

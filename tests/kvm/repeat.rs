@@ -1,10 +1,7 @@
 //! `--repeat`, and the search for the fewest faults.
 
-use std::process::Stdio;
-
 use crate::support::assert_has;
 use crate::support::node::node;
-use crate::support::process::{Process, command};
 use crate::support::relay::tables;
 use crate::support::system::Project;
 
@@ -28,10 +25,7 @@ fn planted_races_pass_plain_runs_and_chaos_finds_each_with_a_command_that_fails_
         assert_has(&found.stderr, "tandem: it fails with ");
         let replay = Project::replay(&found);
         let fails = |_: &u32| {
-            let mut shell = command("sh", &["-c", &replay]);
-            let again =
-                Process::spawn(shell.current_dir(project.folder.path("")).stdin(Stdio::null()))
-                    .finish();
+            let again = project.run_again(&replay);
             again.status == Some(3) && again.text().contains(complaint)
         };
         assert!((0..10).filter(fails).count() >= 9, "{replay}");

@@ -104,7 +104,9 @@ fn on_ivshmem_a_guest_keeps_its_id_and_its_peers_see_it_leave_and_join() {
             End::of(Puppet::start(&["--ivshmem", &device, "--control", &control]), 1, mode);
         // A newcomer would get the ID that this frees.
         drop(lower);
-        while peer.peers() != [2] || peer.next(Duration::ZERO).is_ok() {}
+        eventually("the peer has heard all, and knows only the guest", || {
+            peer.peers() == [2] && peer.next(Duration::ZERO).is_err()
+        });
 
         let restart = |end: &mut End| {
             peer.ring(2, 0).unwrap();

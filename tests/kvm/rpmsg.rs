@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tandem::{Broker, ErrorKind, Guest, HostPeer, Ivshmem, Link, Mode, Outcome, RpmsgPeer};
 
 use crate::support::process::tandem;
-use crate::support::rpmsg::{ECHO, FIRMWARE, ask, built, exchange, tell, while_echoing};
+use crate::support::rpmsg::{ECHO, FIRMWARE, ask, built_firmware, exchange, tell, while_echoing};
 use crate::support::{MODES, PATIENCE, PROBE, Scratch, assert_has};
 
 /// More than a ring's indices count before they wrap.
@@ -110,7 +110,7 @@ macro_rules! on_both_kits {
             $(
                 #[test]
                 #[ignore = "needs the Rust firmware; scripts/test runs it"]
-                fn $test() { super::$test(&super::built("rust.elf")) }
+                fn $test() { super::$test(&super::built_firmware("rust.elf")) }
             )*
         }
     };

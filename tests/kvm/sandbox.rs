@@ -6,6 +6,7 @@ use tandem::{Broker, Host, Ivshmem, IvshmemPeer, Link, Vm};
 
 use crate::support::process::{Process, TANDEM, command, library_to_preload};
 use crate::support::puppet::{PUPPET, Puppet};
+use crate::support::slow_server::SlowServer;
 use crate::support::{PATIENCE, Scratch, assert_has, eventually};
 
 const THREADS: [&str; 4] = ["main", "signals", "events", "vcpu"];
@@ -115,27 +116,14 @@ fn every_thread_has_a_filter_and_those_that_meet_guest_or_peer_have_more() {
 /// The thread that follows the server then wires the vector up, which the main thread usually does.
 #[test]
 fn an_ivshmem_vector_that_comes_after_the_start_is_no_violation() {
-    use std::os::fd::AsRawFd;
-    use vmm_sys_util::{eventfd::EventFd, sock_ctrl_msg::ScmSocket};
-
     for mode in crate::support::MODES {
         let scratch = Scratch::new();
         let listener = std::os::unix::net::UnixListener::bind(scratch.path("server")).unwrap();
         let device = format!("{},vectors=2,mode={mode}", scratch.path("server"));
         let process = Process::guest(PUPPET, &["--ivshmem", &device]);
-        let (memory, (stream, _)) = (tempfile::tempfile().unwrap(), listener.accept().unwrap());
-        memory.set_len(4096).unwrap();
-        let vectors = [(); 2].map(|()| EventFd::new(0).unwrap());
-        let send = |number: i64, fds: &[i32]| {
-            stream.send_with_fds(&[&number.to_le_bytes()[..]], fds).unwrap()
-        };
-        for (number, fds) in
-            [(0, &[][..]), (0, &[]), (-1, &[memory.as_raw_fd()]), (0, &[vectors[0].as_raw_fd()])]
-        {
-            send(number, fds);
-        }
+        let server = SlowServer::accept(&listener);
         let mut end = crate::support::mailbox::End::of(Puppet::ready(process), 1, mode);
-        send(0, &[vectors[1].as_raw_fd()]);
+        server.send_vector(1);
         // A doorbell for a vector that is not known yet reads the server's socket first.
         end.guest.write(4, end.bars[0] + 12, 1);
         end.guest.power_off();

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tandem::{ErrorKind, Guest, Outcome, Process, System, SystemLink};
 
 use crate::support::node::{NODE, node, ring};
-use crate::support::process::{TANDEM, tandem};
+use crate::support::process::{TANDEM, tandem, tandem_with_result};
 use crate::support::system::Project;
 use crate::support::{EXCHANGE, PATIENCE, Scratch, assert_has, eventually, junit_cases};
 
@@ -235,15 +235,11 @@ fn ivshmem_ids_follow_the_links_order_in_a_system_and_in_a_pair() {
     assert_has(&finished.assert_status(0).text(), "[x] joined as 1\n");
     assert_eq!(finished.result["guests"]["y"]["ivshmem"][0]["shm_bytes"], 1 << 20);
 
-    let scratch = Scratch::new();
     let options = "pair --ivshmem --vectors 2 --a-mode simple --expect good --kernel";
-    let arguments = Vec::from_iter(options.split(' ').chain([EXCHANGE, "--result"]));
-    let pair = tandem(&[&arguments[..], &[&scratch.path("result")]].concat());
+    let pair = tandem_with_result(&Vec::from_iter(options.split(' ').chain([EXCHANGE])));
     assert_has(&pair.assert_status(0).text(), "[b] joined as 1\n");
-    let result: Value =
-        serde_json::from_slice(&std::fs::read(scratch.path("result")).unwrap()).unwrap();
     assert_eq!(
-        ["a", "b"].map(|name| &result["guests"][name]["ivshmem"][0]["mode"]),
+        ["a", "b"].map(|name| &pair.result["guests"][name]["ivshmem"][0]["mode"]),
         ["simple", "both"]
     );
 }

@@ -1,7 +1,7 @@
 //! The system file as people type it, and as they mistype it.
 
 use crate::support::node::{NODE, node};
-use crate::support::process::tandem;
+use crate::support::process::{tandem, tandem_with_result};
 use crate::support::system::Project;
 use crate::support::{Scratch, assert_has, junit_cases};
 
@@ -59,12 +59,10 @@ fn other_letter_case_line_ends_and_spacing_give_the_same_run() {
             .replace("\"off\"", "false"),
     ] {
         // The working folder is another, so the paths count from the file.
-        let (scratch, path) = saved(&text);
-        let finished = tandem(&["run", &path, "--result", &scratch.path("result")]);
+        let (_scratch, path) = saved(&text);
+        let finished = tandem_with_result(&["run", &path]);
         assert_eq!(finished.assert_status(0).text(), "[asker] word 1\n", "{text}");
-        let result: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(scratch.path("result")).unwrap()).unwrap();
-        let mailbox = &result["guests"]["echo"]["mailboxes"][0];
+        let mailbox = &finished.result["guests"]["echo"]["mailboxes"][0];
         assert_eq!((&mailbox["mode"], &mailbox["shm_bytes"]), (&"receive".into(), &65536.into()));
     }
 }

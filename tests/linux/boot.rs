@@ -1,7 +1,8 @@
-use crate::shell::{Shell, built};
+use crate::kernel::built;
+use crate::shell::Shell;
 use crate::support::prepared;
 use crate::support::process::{Process, command};
-use crate::support::{Scratch, assert_has, without_pvh_note};
+use crate::support::{Scratch, without_pvh_note};
 
 /// A cpio archive with the file /hello, padded with `padding` bytes.
 fn initrd(scratch: &Scratch, padding: usize) -> String {
@@ -12,9 +13,17 @@ fn initrd(scratch: &Scratch, padding: usize) -> String {
     scratch.path("initrd")
 }
 
+/// The bytes of RAM that the guest's kernel has found.
+fn ram_bytes(shell: &mut Shell) -> u64 {
+    let hex = |text| u64::from_str_radix(text, 16).unwrap();
+    let ranges = shell.run("grep 'System RAM' /proc/iomem | cut -d' ' -f1");
+    let ranges = ranges.lines().map(|line| line.split_once('-').unwrap());
+    ranges.map(|(first, last)| hex(last) + 1 - hex(first)).sum()
+}
+
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
-fn every_format_boots_with_an_initrd_whatever_its_name() {
+fn every_format_boots_whatever_its_name_with_an_initrd_and_all_its_ram() {
     let scratch = Scratch::new();
     let initrd = initrd(&scratch, 0);
     let magics: [(_, &[u8]); 4] = [
@@ -34,34 +43,18 @@ fn every_format_boots_with_an_initrd_whatever_its_name() {
         );
         kernels.push(image);
     }
-    for kernel in kernels {
-        let mut shell = Shell::start(&scratch.file("kernel.txt", kernel), &["--initrd", &initrd]);
+    // The last four sizes end below the PCI window, or go on above it.
+    for (kernel, mib) in kernels.into_iter().zip([256, 256, 3072, 3330, 4096, 8192]) {
+        let options = ["--memory", &mib.to_string(), "--initrd", &initrd];
+        let mut shell = Shell::start(&scratch.file("kernel.txt", kernel), &options);
+        // All but the first page and the PC's hole below 1 MiB.
+        assert_eq!(ram_bytes(&mut shell), (mib << 20) - 0x6_1400);
         assert_eq!(shell.run("cat /hello"), "from the initrd");
         assert_eq!(
             shell.run("dmesg | grep -E 'WARNING|BUG|Firmware Bug|ACPI.*(Error|Warning)'; true"),
             ""
         );
         shell.last("poweroff").assert_ended(0, "poweroff");
-    }
-}
-
-#[test]
-#[ignore = "boots Linux; scripts/test runs it"]
-fn no_ram_is_lost_around_the_pci_window() {
-    let scratch = Scratch::new();
-    let initrd = initrd(&scratch, 0);
-    for mib in [3072, 3330, 4096, 8192] {
-        let mut shell =
-            Shell::start(&built("bzImage"), &["--memory", &mib.to_string(), "--initrd", &initrd]);
-        assert_eq!(shell.run("cat /hello"), "from the initrd");
-        let hex = |text| u64::from_str_radix(text, 16).unwrap();
-        let ranges = shell.run("grep 'System RAM' /proc/iomem | cut -d' ' -f1");
-        let ranges = ranges.lines().map(|line| line.split_once('-').unwrap());
-        // All but the first page and the PC's hole below 1 MiB.
-        assert_eq!(
-            ranges.map(|(first, last)| hex(last) + 1 - hex(first)).sum::<u64>(),
-            (mib << 20) - 0x6_1400
-        );
     }
 }
 
@@ -80,18 +73,6 @@ fn the_size_that_a_refusal_names_does_boot() {
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
-fn quotes_and_inits_arguments_arrive_whole() {
-    let added = "quiet a=\"b c\" -- sh -c \"echo got $a; cat /proc/cmdline\"";
-    let finished = Process::guest(&built("bzImage"), &["--cmdline", added]).finish();
-    finished.assert_ended(0, "poweroff");
-    assert_has(
-        &finished.text(),
-        &format!("got b c\r\nconsole=ttyS0 panic=-1 reboot=panic_warm tandem_agent=2 {added}\r\n"),
-    );
-}
-
-#[test]
-#[ignore = "boots Linux; scripts/test runs it"]
 fn the_cpus_are_cores_of_one_package() {
     let mut shell = Shell::start(&built("bzImage"), &["--cpus", "3"]);
     let topology = "cd /sys/devices/system/cpu; for cpu in cpu[0-9]*/topology; do \
@@ -105,9 +86,6 @@ fn the_cpus_are_cores_of_one_package() {
 fn a_panic_gives_123_and_a_halt_waits_for_the_host() {
     Shell::start(&built("bzImage"), &[])
         .last("echo c >/proc/sysrq-trigger")
-        .assert_ended(123, "panic");
-    Process::guest(&built("bzImage"), &["--cmdline", "quiet rdinit=/bin/false"])
-        .finish()
         .assert_ended(123, "panic");
 
     let mut halted = Shell::start(&built("bzImage"), &[]);

@@ -2,21 +2,15 @@
 
 use std::time::SystemTime;
 
-use tandem::{Guest, Mode, Remoteproc, Share, System};
+use tandem::{Mode, Remoteproc, Share, System};
 
-use crate::shell::{linux, tandem_with_linux};
+use crate::kernel::{linux, tandem_with_linux};
 use crate::support::control::Control;
+use crate::support::exec::run;
 use crate::support::process::{Process, TANDEM, command};
-use crate::support::rpmsg::built;
+use crate::support::rpmsg::built_firmware;
 use crate::support::system::Project;
 use crate::support::{MODES, PATIENCE, Scratch, assert_has, count, eventually, prepared};
-
-#[track_caller]
-fn run(guest: &Guest, command: &str) -> String {
-    let output = guest.run(command, PATIENCE).unwrap();
-    assert!(output.status.success(), "{command}: {output:?}");
-    String::from_utf8(output.stdout).unwrap().trim().into()
-}
 
 /// `scripts/soak` runs this at its full size.
 mod long_counts {
@@ -76,7 +70,7 @@ fn files_clocks_findings_and_a_remote_processor_come_back() {
         .cpus(2)
         .share(Share::new(prepared("FIRMWARE")).read_only())
         .share(Share::new(scratch.path("")).at("/out"))
-        .remoteproc(Remoteproc::new(built("c.elf")))
+        .remoteproc(Remoteproc::new(built_firmware("c.elf")))
         .sandbox(true);
     let system = System::builder().guest("a", guest).start().unwrap();
     let guest = system.guest("a").unwrap();

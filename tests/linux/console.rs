@@ -1,4 +1,5 @@
-use crate::shell::{Shell, built};
+use crate::kernel::built;
+use crate::shell::Shell;
 use crate::support::process::Process;
 use crate::support::terminal::Terminal;
 

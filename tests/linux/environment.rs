@@ -1,7 +1,7 @@
 //! What a command finds around it: `--env`, `--stdin` and `--rootfs`, and which kernel it runs on.
 
 use crate::support::process::{Process, TANDEM, command, tandem};
-use crate::support::{PATIENCE, Scratch, assert_has, prepared};
+use crate::support::{PATIENCE, Scratch, prepared};
 
 const QUIET: [&str; 2] = ["--cmdline", "quiet"];
 
@@ -76,5 +76,6 @@ fn debians_generic_kernel_needs_no_initrd() {
             .concat(),
     );
     finished.assert_status(0);
-    assert_has(&kernel, std::fs::read_to_string(shared.path("release")).unwrap().trim());
+    let release = kernel.rsplit_once("/vmlinuz-").unwrap().1;
+    assert_eq!(std::fs::read_to_string(shared.path("release")).unwrap().trim(), release);
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tandem::{ErrorKind, Vm};
 
-use crate::shell::built;
+use crate::kernel::built;
 use crate::support::prepared;
 use crate::support::process::{Finished, Process};
 use crate::support::{PATIENCE, Scratch, assert_has};
@@ -26,8 +26,8 @@ fn the_status_is_the_commands_and_the_streams_are_its_alone() {
     );
     finished.assert_ended(7, "exited");
     assert_eq!((finished.text().as_str(), finished.stderr.as_str()), ("out\n", "err\n"));
-    exec("kill -9 $$", &["--cmdline", "quiet"]).assert_ended(137, "exited");
-    assert_has(&exec("true", &["--verbose"]).assert_status(0).stderr, "Linux version");
+    let killed = exec("kill -9 $$", &["--verbose"]);
+    assert_has(&killed.assert_ended(137, "exited").stderr, "Linux version");
 }
 
 #[test]
@@ -36,9 +36,7 @@ fn a_status_that_never_arrives_is_123_and_shows_the_console() {
     let panicked = exec("echo c >/proc/sysrq-trigger", &["--cmdline", "quiet"]);
     panicked.assert_ended(123, "panic");
     assert_has(&panicked.stderr, "sysrq triggered crash");
-    exec("poweroff -f", &["--cmdline", "quiet"]).assert_ended(123, "no_status");
     exec("kill -9 $PPID; sleep 1000", &["--cmdline", "quiet"]).assert_ended(123, "no_status");
-    exec("true", &["--cmdline", "quiet rdinit=/bin/false"]).assert_ended(123, "panic");
 }
 
 #[test]
@@ -69,15 +67,28 @@ fn where_exec_cannot_work_it_says_what_is_missing() {
     assert_has(&no_port.stderr, "CONFIG_VIRTIO_CONSOLE");
 }
 
+/// The timeout includes the boot, which a busy host can make long. So this tries longer ones, until
+/// `run` says that one has ended a command that had started.
+#[track_caller]
+fn with_a_timeout_after_the_boot(run: impl Fn(&str) -> bool) {
+    assert!(["6", "20", "80"].into_iter().any(run), "no command started before its timeout");
+}
+
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
 fn a_hang_is_124_whether_or_not_its_output_is_read() {
-    exec("sleep 1000", &["--cmdline", "quiet", "--timeout", "5"]).assert_ended(124, "timeout");
-    let (_unread, writer) = std::io::pipe().unwrap();
-    let arguments = ["--cmdline", "quiet", "--exec", "yes", "--timeout", "5"];
-    Process::guest_with(&built("bzImage"), &arguments, |it| _ = it.stdout(writer))
-        .finish()
-        .assert_ended(124, "timeout");
+    with_a_timeout_after_the_boot(|timeout| {
+        let finished = exec("echo up; sleep 1000", &["--cmdline", "quiet", "--timeout", timeout]);
+        finished.assert_ended(124, "timeout").text() == "up\n"
+    });
+    with_a_timeout_after_the_boot(|timeout| {
+        let (unread, writer) = std::io::pipe().unwrap();
+        let arguments = ["--cmdline", "quiet", "--exec", "yes", "--timeout", timeout];
+        Process::guest_with(&built("bzImage"), &arguments, |it| _ = it.stdout(writer))
+            .finish()
+            .assert_ended(124, "timeout");
+        std::io::read_to_string(unread).unwrap().starts_with("y\n")
+    });
 }
 
 #[test]

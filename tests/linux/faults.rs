@@ -1,11 +1,9 @@
 //! Faults on the links of Linux guests.
 
-use std::process::Stdio;
-
-use crate::shell::tandem_with_linux;
-use crate::support::process::{Process, command};
+use crate::kernel::tandem_with_linux;
+use crate::support::process::Process;
 use crate::support::relay::RELAY;
-use crate::support::rpmsg::built;
+use crate::support::rpmsg::built_firmware;
 use crate::support::system::Project;
 use crate::support::{MODES, assert_has, count, prepared};
 
@@ -27,11 +25,7 @@ mod long_counts {
         let found = project.run(&["--chaos", "--repeat", "1000"]);
         assert_has(&found.assert_status(122).stderr, "tandem: it fails with ");
         let replay = Project::replay(&found);
-        let fails = |_: &u32| {
-            let mut shell = command("sh", &["-c", &replay]);
-            shell.current_dir(project.folder.path("")).stdin(Stdio::null());
-            Process::spawn(&mut shell).finish().status == Some(122)
-        };
+        let fails = |_: &u32| project.run_again(&replay).status == Some(122);
         assert!((0..count(1, 10)).filter(fails).count() >= count(1, 9) as usize, "{replay}");
     }
 
@@ -59,8 +53,15 @@ mod long_counts {
     #[ignore = "boots Linux; scripts/test runs it"]
     fn our_remoteproc_driver_survives_chaos_and_a_late_driver_ok() {
         let (share, seeds) = (format!("{}:ro", prepared("FIRMWARE")), count(5, 200).to_string());
-        let guest =
-            ["--cmdline", "quiet", "--strict", "--share", &share, "--remoteproc", &built("c.elf")];
+        let guest = [
+            "--cmdline",
+            "quiet",
+            "--strict",
+            "--share",
+            &share,
+            "--remoteproc",
+            &built_firmware("c.elf"),
+        ];
         let faults =
             ["--chaos", "--seed", "1", "--fault", "late_driver_ok,time=100ms", "--repeat", &seeds];
         let script = ["--exec", "./rpmsg traffic 100 && ./rpmsg stop 1"];
@@ -78,7 +79,7 @@ mod long_counts {
 #[ignore = "boots Linux; scripts/test runs it"]
 fn linux_finds_the_entry_of_its_ring_that_a_fault_has_corrupted() {
     let script = "until dmesg | grep 'out of range'; do printf hello >/dev/rpmsg0; usleep 10000; done 2>/dev/null";
-    let guest = ["--cmdline", "quiet", "--remoteproc", &built("c.elf"), "--exec", script];
+    let guest = ["--cmdline", "quiet", "--remoteproc", &built_firmware("c.elf"), "--exec", script];
     let finished = tandem_with_linux(&[&guest[..], &["--fault", "corrupt_descriptor"]].concat());
     assert_has(&finished.assert_status(0).text(), "id 4294967295 out of range");
 }

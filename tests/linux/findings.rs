@@ -1,18 +1,17 @@
 //! A broken module cannot pass. tests/debug_kernel.rs has the faults that only that kernel sees.
 
-use std::time::Duration;
+use tandem::{ErrorKind, FindingKind, Guest, Outcome, Share, TestStatus};
 
-use tandem::{Builder, ErrorKind, FindingKind, Guest, Outcome, Share, System, TestStatus};
-
-use crate::exec::NO_VIRTIO_CONSOLE;
 use crate::support::findings::Reported;
 use crate::support::node::NODE;
-use crate::support::process::{Process, tandem};
+use crate::support::process::{Process, tandem, tandem_with_result};
 use crate::support::system::Project;
-use crate::support::{PATIENCE, Scratch, assert_has, eventually, prepared};
+use crate::support::{PATIENCE, Scratch, assert_has, prepared};
 
 const NULL_POINTER: &str = "BUG: kernel NULL pointer dereference";
-const TEA: &str = "faulty: out of tea";
+pub const TEA: &str = "faulty: out of tea";
+/// The threshold is lowered only after the boot, which can stall for that long on a slow host.
+const LOCK_UP: &str = "echo 1 >/proc/sys/kernel/watchdog_thresh && insmod faulty.ko on_load=lockup";
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
@@ -34,22 +33,16 @@ fn other_findings_are_shown_and_fail_a_strict_run_unless_its_command_has_failed(
         &["warning"],
         &[TEA],
     );
-    let command = "insmod faulty.ko on_load=lockup; exit 7";
-    Reported::of(command, &["--strict", "--cmdline", "watchdog_thresh=1"]).assert(
-        7,
-        &["stall"],
-        &["soft lockup - CPU"],
-    );
+    let command = format!("{LOCK_UP}; exit 7");
+    Reported::of(&command, &["--strict"]).assert(7, &["stall"], &["soft lockup - CPU"]);
 }
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
 fn a_soft_lockup_fails_a_strict_run_on_our_kernel_and_on_debians() {
-    // The threshold is lowered only after the boot, which can stall for that long on a slow host.
-    let command = "echo 1 >/proc/sys/kernel/watchdog_thresh && insmod faulty.ko on_load=lockup";
     let stock = ["--initrd", &prepared("STOCK_FAULTY"), "--strict"];
-    Reported::of(command, &["--strict"]).assert(122, &["stall"], &["soft lockup - CPU"]);
-    let reported = Reported::of_kernel(&prepared("STOCK"), command, &stock);
+    Reported::of(LOCK_UP, &["--strict"]).assert(122, &["stall"], &["soft lockup - CPU"]);
+    let reported = Reported::of_kernel(&prepared("STOCK"), LOCK_UP, &stock);
     reported.assert(122, &["stall"], &["soft lockup - CPU"]);
 }
 
@@ -57,10 +50,10 @@ fn a_soft_lockup_fails_a_strict_run_on_our_kernel_and_on_debians() {
 #[ignore = "boots Linux; scripts/test runs it"]
 fn an_allowed_finding_and_a_programs_text_fail_nothing() {
     let command = format!(
-        "insmod faulty.ko on_load=warn; for to in stdout stderr console kmsg; do \
+        "dmesg -n 8 && insmod faulty.ko on_load=warn; for to in stdout stderr console kmsg; do \
             echo '{NULL_POINTER}' >/dev/$to; done"
     );
-    let options = ["--strict", "--allow", "WARNING:out of tea", "--cmdline", "loglevel=8"];
+    let options = ["--strict", "--allow", "WARNING:out of tea"];
     let reported = Reported::of(&command, &options);
     let finished = &reported.assert(0, &["warning"], &[]).finished;
     assert_eq!(finished.stderr, format!("{NULL_POINTER}\n"));
@@ -150,10 +143,9 @@ fn debians_kernel_fails_a_pair_by_a_warning_while_it_boots_to_serve() {
 #[track_caller]
 fn assert_b_warns(options: &[&str]) {
     let scratch = Scratch::new();
-    let (report, result) = (scratch.path("report"), scratch.path("result"));
-    let ours = ["pair", "--strict", "--junit", &report, "--result", &result];
-    let mut finished = tandem(&[&ours, options].concat());
-    finished.result = serde_json::from_slice(&std::fs::read(result).unwrap()).unwrap();
+    let report = scratch.path("report");
+    let finished =
+        tandem_with_result(&[&["pair", "--strict", "--junit", &report], options].concat());
     assert_has(&finished.assert_ended(122, "finding").stderr, &format!("[b] {TEA}"));
     assert_eq!(finished.result["findings"][0]["guest"], "b");
     let cases = Reported::read(finished, &report).cases;
@@ -228,92 +220,4 @@ fn the_library_returns_each_failing_finding_once() {
     assert!(
         matches!(guest.wait(), Outcome::Found(finding) if finding.kind == FindingKind::Warning)
     );
-}
-
-/// A guest that starts in a share with faulty.ko, and whose console shows no warning.
-fn quiet_guest() -> Builder {
-    Guest::builder(prepared("GUEST")).cmdline("quiet").share(Share::new(prepared("FAULTY")))
-}
-
-/// Starts `guests` beside a process that passes when `meanwhile` calls the function that it is given.
-fn outcome_of<const N: usize>(
-    guests: [Builder; N],
-    meanwhile: impl FnOnce([&Guest; N], &dyn Fn()),
-) -> Outcome {
-    let scratch = Scratch::new();
-    let fifo = scratch.path("fifo");
-    nix::unistd::mkfifo(&*fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
-    let reader = tandem::Process::new(["cat", &fifo]).expect_status(0);
-    let mut builder = System::builder().timeout(2 * PATIENCE).process("reader", reader);
-    for (index, guest) in guests.into_iter().enumerate() {
-        builder = builder.guest(format!("g{index}"), guest);
-    }
-    let system = builder.start().unwrap();
-    let guests = std::array::from_fn(|index| system.guest(&format!("g{index}")).unwrap());
-    meanwhile(guests, &|| std::fs::write(&fifo, "").unwrap());
-    system.wait().outcome
-}
-
-#[track_caller]
-fn assert_found(outcome: &Outcome, evidence: &str) {
-    assert!(matches!(outcome, Outcome::Found(it) if it.report.contains(evidence)), "{outcome:?}");
-}
-
-#[test]
-#[ignore = "boots Linux; scripts/test runs it"]
-fn the_verdict_counts_a_warning_of_a_guest_that_has_crashed_as_expected() {
-    let outcome = outcome_of([quiet_guest().expect_status(123)], |[guest], pass| {
-        guest.run("insmod faulty.ko on_load=warn", PATIENCE).unwrap_err();
-        guest.run("echo c >/proc/sysrq-trigger", PATIENCE).unwrap_err();
-        guest.wait();
-        pass();
-    });
-    assert_found(&outcome, TEA);
-}
-
-#[test]
-#[ignore = "boots Linux; scripts/test runs it"]
-fn the_verdict_counts_a_warning_that_comes_while_another_guest_is_checked() {
-    let guests = [quiet_guest().allow(FindingKind::TestFailed), quiet_guest()];
-    let outcome = outcome_of(guests, |[early, late], pass| {
-        early.run("insmod faulty.ko on_load=ktap on_unload=warn", PATIENCE).unwrap();
-        std::thread::scope(|scope| {
-            // A guest's check waits for its command.
-            scope.spawn(move || late.run("echo held >/dev/console; sleep 1000", PATIENCE));
-            late.wait_for("held", PATIENCE).unwrap();
-            pass();
-            // The cases in the kernel's log appear with the check.
-            eventually("the first guest is checked", || !early.test_results().is_empty());
-            early.run("rmmod faulty", PATIENCE).unwrap_err();
-        });
-    });
-    assert_found(&outcome, TEA);
-}
-
-#[test]
-#[ignore = "boots Linux; scripts/test runs it"]
-fn the_verdict_is_no_pass_for_a_kernel_whose_channel_is_garbled() {
-    let outcome = outcome_of([quiet_guest().cmdline(NO_VIRTIO_CONSOLE)], |[guest], pass| {
-        guest.run("mknod /tty c 4 65; echo this is no frame >/tty", PATIENCE).unwrap_err();
-        pass();
-    });
-    assert_found(&outcome, "cannot be checked");
-}
-
-#[test]
-#[ignore = "boots Linux; scripts/test runs it"]
-fn the_verdict_is_no_pass_without_an_agent_unless_the_console_shows_the_log() {
-    let other_init = Guest::builder(prepared("GUEST")).cmdline("rdinit=/bin/sh");
-    let quiet = other_init.clone().cmdline("quiet").boot_timeout(Duration::from_millis(1));
-    assert_found(&outcome_of([quiet], |_, pass| pass()), "without `quiet`");
-    let verbose = other_init.boot_timeout(PATIENCE);
-    assert_eq!(outcome_of([verbose], |_, pass| pass()), Outcome::Expected);
-}
-
-#[test]
-#[ignore = "boots Linux; scripts/test runs it"]
-fn the_verdict_is_a_pass_for_a_guest_that_hangs_as_expected() {
-    let guest = quiet_guest().timeout(Duration::from_secs(1)).expect_status(124);
-    let verdict = System::builder().guest("g", guest).run().unwrap();
-    assert!(verdict.passed(), "{verdict}");
 }

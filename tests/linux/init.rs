@@ -9,9 +9,10 @@ use crate::support::{PATIENCE, assert_has, prepared};
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
-fn a_test_finds_what_any_small_linux_has() {
+fn a_test_finds_the_hosts_time_and_what_any_small_linux_has() {
     let guest =
         Guest::builder(prepared("GUEST")).cmdline("quiet nokaslr unheard-of").start().unwrap();
+    assert_clock_is_within_50_ms_of_ours(&guest);
     for (command, expected) in [
         ("echo in | cat /dev/stdin >/dev/stdout", "in"),
         ("{ echo err >/dev/stderr; } 2>&1; echo fd >/dev/fd/1", "err\nfd"),
@@ -31,11 +32,8 @@ fn a_test_finds_what_any_small_linux_has() {
 
 /// The guest reads its clock between two readings of ours, so each round trip bounds the offset from
 /// both sides. Load only widens the bounds, and the quickest trips narrow them until they decide.
-#[test]
-#[ignore = "boots Linux; scripts/test runs it"]
-fn the_guests_clock_is_within_50_ms_of_the_hosts() {
+fn assert_clock_is_within_50_ms_of_ours(guest: &Guest) {
     const LIMIT: f64 = 0.05;
-    let guest = Guest::builder(prepared("GUEST")).cmdline("quiet").start().unwrap();
     guest.wait_ready(PATIENCE).unwrap();
     // The shell answers without starting a program.
     let answer = "stty -echo; echo RE''ADY; while read -r _; do echo \"$EPOCHREALTIME;\"; done\n";
@@ -58,10 +56,12 @@ fn the_guests_clock_is_within_50_ms_of_the_hosts() {
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
-fn only_the_words_after_two_dashes_are_a_program_and_what_init_cannot_do_is_named() {
+fn the_words_after_two_dashes_arrive_whole_as_a_program_and_what_init_cannot_do_is_named() {
     let run = |cmdline| Process::guest(&prepared("GUEST"), &["--cmdline", cmdline]).finish();
-    let finished = run("quiet nokaslr bare -- echo bare \"two words\"");
-    assert_has(&finished.assert_ended(0, "poweroff").text(), "bare two words\r\n");
+    let added = r#"quiet nokaslr bare a="b c" -- sh -c "echo $a,$0,$1,$#; cat /proc/cmdline" bare "two words""#;
+    let defaults = "console=ttyS0 panic=-1 reboot=panic_warm tandem_agent=2";
+    let expected = format!("b c,bare,two words,1\r\n{defaults} {added}\r\n");
+    assert_has(&run(added).assert_ended(0, "poweroff").text(), &expected);
     for (cmdline, said) in [
         ("quiet -- /no/such", "cannot run /no/such: No such file"),
         ("quiet tandem_modules=tandem_mbox,mbox_p", "cannot load the module mbox_p"),

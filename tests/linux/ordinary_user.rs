@@ -3,7 +3,7 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Stdio;
 
-use crate::shell::built;
+use crate::kernel::built;
 use crate::support::process::{Process, TANDEM, command};
 use crate::support::{Scratch, assert_has};
 

@@ -1,6 +1,6 @@
 //! `tandem pair` with commands.
 
-use crate::shell::tandem_with_linux;
+use crate::kernel::tandem_with_linux;
 use crate::support::process::Finished;
 use crate::support::{Scratch, assert_has, junit_cases};
 

@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use tandem::queue::Error;
-use tandem::{Broker, Builder, Event, HostPeer, Ivshmem, IvshmemPeer, Link, Mode, Pair, Share, Vm};
+use tandem::{Broker, Builder, Event, HostPeer, Ivshmem, IvshmemPeer, Link, Mode, Pair, Share};
 
-use crate::shell::{Shell, linux, tandem_with_linux};
+use crate::kernel::{linux, tandem_with_linux};
+use crate::shell::Shell;
+use crate::support::exec::output_of;
 use crate::support::prepared;
 use crate::support::process::command;
 use crate::support::{MODES, PATIENCE, Scratch, assert_has};
@@ -15,17 +17,10 @@ fn guest() -> Builder {
     linux().cmdline("quiet").share(Share::new(prepared("PROGRAMS")).read_only())
 }
 
-#[track_caller]
-fn run(vm: &Vm, command: &str) -> String {
-    let output = vm.run(command, 3 * PATIENCE).unwrap();
-    assert!(output.status.success(), "{command}: {output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
 fn run_both(pair: &Pair, a: &str, b: &str) -> [String; 2] {
     std::thread::scope(|scope| {
-        let b = scope.spawn(|| run(&pair.b, b));
-        [run(&pair.a, a), b.join().unwrap()]
+        let b = scope.spawn(|| output_of(&pair.b, b));
+        [output_of(&pair.a, a), b.join().unwrap()]
     })
 }
 
@@ -40,17 +35,17 @@ fn cat_reads_and_writes_files_on_a_share() {
     assert!(std::fs::read(scratch.path("out")).unwrap() == content);
 }
 
+/// Sends five lines to the epoll example. The pauses let it go back to sleep.
+const SLOW_LINES: &str = "for i in 1 2 3 4 5; do echo line $i; usleep 50000; done | tq cat";
+const LINES: &str = "line 1\nline 2\nline 3\nline 4\nline 5\n";
+
+/// `long_counts` has the third mode.
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
-fn the_epoll_example_receives_in_each_mode() {
-    for [a, b] in [[Mode::Simple, Mode::Receive], [Mode::Both, Mode::Simple]] {
-        let pair = Pair::builder(guest(), guest()).modes(a, b).start().unwrap();
-        // The pauses let the receiver go back to sleep.
-        let lines = "for i in 1 2 3 4 5; do echo line $i; usleep 50000; done | tq cat";
-        let expected = "line 1\nline 2\nline 3\nline 4\nline 5\n";
-        assert_eq!(run_both(&pair, lines, "./epoll")[1], expected, "{b}");
-        assert_eq!(run_both(&pair, "./epoll", lines)[0], expected, "{a}");
-    }
+fn the_epoll_example_receives_in_simple_and_receive() {
+    let pair = Pair::builder(guest(), guest()).modes(Mode::Simple, Mode::Receive).start().unwrap();
+    assert_eq!(run_both(&pair, SLOW_LINES, "./epoll")[1], LINES);
+    assert_eq!(run_both(&pair, "./epoll", SLOW_LINES)[0], LINES);
 }
 
 #[test]
@@ -76,7 +71,7 @@ fn the_device_maps_rings_and_tells_of_events_in_each_mode() {
         std::thread::scope(|scope| {
             scope.spawn(answer);
             let expected = format!("8 channels, side 1, mode {}, 2097152 bytes\n", mode as u8);
-            assert_eq!(run(&vm, "./chardev"), expected);
+            assert_eq!(output_of(&vm, "./chardev"), expected);
         });
         let through_vmm = vm.stats().mailboxes[0].signals_sent_by_vmm;
         assert_eq!(through_vmm, if mode == Mode::Both { 0 } else { 101 });
@@ -99,15 +94,15 @@ fn a_killed_program_frees_its_channel_and_each_end_hears_of_the_others_death() {
     for (device, queue) in [peer.queue(1), ivshmem.queue(1, 1)].into_iter().enumerate() {
         let mut queue = queue.unwrap();
         for _ in 0..2 {
-            run(&vm, &format!("tq -d /dev/tandem{device} echo &"));
+            output_of(&vm, &format!("tq -d /dev/tandem{device} echo &"));
             echoes(&mut queue);
-            run(&vm, "killall -9 tq");
+            output_of(&vm, "killall -9 tq");
             assert_eq!(queue.peek(PATIENCE).err(), Some(Error::PeerGone));
         }
     }
 
     let mut queue = peer.queue(1).unwrap();
-    run(&vm, "tq echo 2>/dev/console &");
+    output_of(&vm, "tq echo 2>/dev/console &");
     echoes(&mut queue);
     std::mem::forget(queue);
     drop(peer);
@@ -119,7 +114,7 @@ fn a_killed_program_frees_its_channel_and_each_end_hears_of_the_others_death() {
 fn tq_closes_and_then_waits_for_its_partner_so_that_no_successor_sees_that_go() {
     let link = Link::local();
     let (peer, vm) = (HostPeer::join(&link).unwrap(), guest().link(link).start().unwrap());
-    run(&vm, "{ tq echo; echo status $?; } >/dev/console 2>&1 &");
+    output_of(&vm, "{ tq echo; echo status $?; } >/dev/console 2>&1 &");
     let mut queue = peer.queue(1).unwrap();
     queue.send(b"there?", PATIENCE).unwrap();
     queue.receive(&mut [0; 8], PATIENCE).unwrap();
@@ -176,13 +171,14 @@ mod long_counts {
             "mkfifo /tmp/copy; wc -c </tmp/copy >/tmp/size & tq cat -l | tee /tmp/copy | md5sum; wait",
         );
         assert_eq!((sent.len(), &sent), (36, &received));
-        assert_eq!(run(&pair.b, "cat /tmp/size"), format!("{size}\n"));
+        assert_eq!(output_of(&pair.b, "cat /tmp/size"), format!("{size}\n"));
 
         let [pinged, _] = run_both(&pair, "tq -c 7 -n 50 -s 3000 ping", "tq -c 7 -e echo");
         assert_has(&pinged, "50 round trips of 3000 bytes: p50 ");
         let [timed, counted] = run_both(&pair, "tq -n 5000 throughput", "tq -p interrupts sink");
         assert_has(&timed, "5000 messages of 64 bytes: ");
         assert_eq!(counted, "5000 messages, in order\n");
+        assert_eq!(run_both(&pair, "./epoll", SLOW_LINES)[0], LINES);
 
         let refused = "for options in '-c 0' '-c 8' '-p x' '-d /none' '-t 0'; do \
         tq $options sink 2>&1; echo $?; done";
@@ -191,6 +187,6 @@ mod long_counts {
         tq: -p takes adaptive, interrupts or polling, not \"x\"\n2\n\
         tq: /none, channel 1: No such file or directory\n1\n\
         tq: /dev/tandem0, channel 1: the queue's timeout passed\n124\n";
-        assert_eq!(run(&pair.a, refused), expected);
+        assert_eq!(output_of(&pair.a, refused), expected);
     }
 }

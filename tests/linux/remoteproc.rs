@@ -2,10 +2,11 @@
 
 use tandem::{Guest, Remoteproc};
 
+use crate::support::exec::output_of;
 use crate::support::findings::Reported;
 use crate::support::process::{Process, command};
-use crate::support::rpmsg::built;
-use crate::support::{PATIENCE, Scratch, assert_has, count, prepared};
+use crate::support::rpmsg::built_firmware;
+use crate::support::{Scratch, assert_has, count, prepared};
 
 const REMOTE: &str = "/sys/class/remoteproc/remoteproc0";
 
@@ -29,8 +30,8 @@ fn start(command: &str, more: &[&str]) -> Process {
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
 fn linuxs_sample_driver_completes_with_the_template_in_each_mode() {
-    let [simple, receive, both] =
-        ["simple", "receive", "both"].map(|mode| format!("{},mode={mode}", built("template.elf")));
+    let [simple, receive, both] = ["simple", "receive", "both"]
+        .map(|mode| format!("{},mode={mode}", built_firmware("template.elf")));
     let command = r#"insmod sample/rpmsg_client_sample.ko
         until [ "$(dmesg | grep -c goodbye)" = 3 ]; do sleep 0.1; done
         dmesg | grep -c 'incoming msg'; cat /sys/class/remoteproc/*/name
@@ -60,7 +61,7 @@ fn the_firmware_can_be_changed_and_a_bad_one_is_refused_with_the_cause() {
         cp c.elf /lib/firmware/arm; printf '\50' | dd of=/lib/firmware/arm bs=1 seek=18 conv=notrunc status=none
         echo stop >{REMOTE}/state; try cut; try arm; try tableless; dmesg; try rust.elf && ./rpmsg traffic 100"#
     );
-    let finished = start(&command, &["--remoteproc", &built("c.elf")]).finish();
+    let finished = start(&command, &["--remoteproc", &built_firmware("c.elf")]).finish();
     for cause in ["ELF machine 40", "no usable resource table"] {
         assert_has(&finished.assert_status(0).text(), cause);
     }
@@ -71,7 +72,7 @@ fn the_firmware_can_be_changed_and_a_bad_one_is_refused_with_the_cause() {
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
 fn each_crash_is_a_finding_and_gdb_reads_the_fault_from_the_core_dump() {
-    let (scratch, firmware) = (Scratch::new(), built("c.elf"));
+    let (scratch, firmware) = (Scratch::new(), built_firmware("c.elf"));
     let line = r#"for command in f x r j; do
             ./rpmsg traffic 7 >/dev/null; printf cmd$command >/dev/rpmsg0
             until cp /sys/class/devcoredump/*/data /out/$command 2>/dev/null; do sleep 0.05; done
@@ -99,16 +100,12 @@ fn a_remote_follows_its_guest_and_outlives_any_use_of_its_registers() {
     let guest = Guest::builder(prepared("GUEST"))
         .cmdline("quiet")
         .share(tandem::Share::new(prepared("FIRMWARE")))
-        .remoteproc(Remoteproc::new(built("rust.elf")).memory_bytes(4 << 20))
+        .remoteproc(Remoteproc::new(built_firmware("rust.elf")).memory_bytes(4 << 20))
         .sandbox(true)
         .strict(false)
         .start()
         .unwrap();
-    let run = |command: &str| {
-        let output = guest.run(command, PATIENCE).unwrap();
-        assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stdout).unwrap()
-    };
+    let run = |command: &str| output_of(&guest, command);
     run("./rpmsg traffic 50");
     guest.pause();
     guest.restart().unwrap();
@@ -137,7 +134,7 @@ mod long_counts {
             [("c.elf", count(2000, 200_000)), ("rust.elf", count(2000, 70_000))]
         {
             let command = format!("./rpmsg traffic {messages}");
-            let finished = start(&command, &["--remoteproc", &built(firmware)]).finish();
+            let finished = start(&command, &["--remoteproc", &built_firmware(firmware)]).finish();
             let shortages: u32 = finished.assert_status(0).text().trim().parse().unwrap();
             println!("{messages} messages with {firmware}; the buffers ran out {shortages} times");
             assert!(shortages > 0);
@@ -156,7 +153,8 @@ mod long_counts {
                 echo $(find /sys/devices | wc -l) done; read line
             done"
         );
-        let options = ["--remoteproc", &built("c.elf"), "--allow", "remote_crash", "--stdin"];
+        let options =
+            ["--remoteproc", &built_firmware("c.elf"), "--allow", "remote_crash", "--stdin"];
         let mut guest = start(&command, &options);
         let devices = |line: String| line.split_whitespace().next().unwrap().to_owned();
         let (before, held) = (devices(guest.stdout.until("done\n")), guest.held());

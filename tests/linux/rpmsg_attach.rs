@@ -2,7 +2,8 @@
 
 use tandem::{Guest, Link, RpmsgPeer, Share};
 
-use crate::support::rpmsg::{built, while_echoing};
+use crate::support::exec::output_of;
+use crate::support::rpmsg::{built_firmware, while_echoing};
 use crate::support::{MODES, PATIENCE, prepared};
 
 #[test]
@@ -16,16 +17,14 @@ fn to_each_kind_of_remote_and_again_when_either_end_restarts() {
         .strict(true)
         .start()
         .unwrap();
-    let run = |command: &str| {
-        let output = linux.run(command, PATIENCE).unwrap();
-        assert!(output.status.success(), "{output:?}");
-    };
+    let run = |command: &str| output_of(&linux, command);
     let traffic = || run("./rpmsg traffic 300");
     let await_detach =
         || run("until grep -q detached /sys/class/remoteproc/*/state; do sleep 0.01; done");
 
     for (firmware, mode) in ["c.elf", "rust.elf", "c.elf"].into_iter().zip(MODES) {
-        let remote = Guest::builder(built(firmware)).link(link.clone().mode(mode)).start().unwrap();
+        let remote =
+            Guest::builder(built_firmware(firmware)).link(link.clone().mode(mode)).start().unwrap();
         traffic();
         run("dmesg -c");
         remote.restart().unwrap();

@@ -9,7 +9,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use tandem::{HostPeer, Link, Mode, Share, Vm};
 
-use crate::shell::{kernel_options, linux, tandem_with_linux};
+use crate::kernel::{kernel_options, linux, tandem_with_linux};
+use crate::support::exec::output_of;
 use crate::support::prepared;
 use crate::support::process::{Process, TANDEM, command, library_to_preload};
 use crate::support::{PATIENCE, Scratch, assert_has};
@@ -92,9 +93,7 @@ fn guest_in(folder: &Scratch, cmdline: &str) -> Vm {
 
 #[track_caller]
 fn run(vm: &Vm, script: &str) -> String {
-    let output = vm.run(format!("set -e; {script}"), PATIENCE).unwrap();
-    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).into_owned()
+    output_of(vm, &format!("set -e; {script}"))
 }
 
 /// Each side holds the file open while the other writes to it.

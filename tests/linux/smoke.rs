@@ -1,6 +1,6 @@
 //! One boot that any kernel must pass on any host. `scripts/test --hosts` runs it on each.
 
-use crate::shell::tandem_with_linux;
+use crate::kernel::tandem_with_linux;
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]

@@ -1,6 +1,7 @@
 //! Debian's cloud kernel, as it ships.
 
-use crate::shell::{Shell, built};
+use crate::kernel::built;
+use crate::shell::Shell;
 use crate::support::prepared;
 use crate::support::{Scratch, assert_has};
 

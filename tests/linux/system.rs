@@ -4,7 +4,8 @@ use std::os::unix::fs::symlink;
 
 use tandem::{ErrorKind, Guest, OnReset, Pair};
 
-use crate::shell::built;
+use crate::kernel::built;
+use crate::support::exec::run;
 use crate::support::node::NODE;
 use crate::support::process::tandem;
 use crate::support::system::Project;
@@ -70,18 +71,14 @@ fn linux_reboots_in_place_and_both_drivers_find_their_peer_again() {
         .cmdline("quiet mbox_pp.iterations=50 mbox_pp.timeout_ms=100000");
     let pair = Pair::builder(linux.clone().on_reset(OnReset::Restart), linux).start().unwrap();
     pair.wait_ready(2 * PATIENCE).unwrap();
-    let succeeds = |guest: &Guest, command: &str| {
-        let output = guest.run(command, PATIENCE).unwrap();
-        assert!(output.status.success(), "{command}: {output:?}");
-    };
     let exchange = "echo run > /proc/mbox_pp/control";
-    succeeds(&pair.a, &format!("{exchange} && touch /old"));
+    run(&pair.a, &format!("{exchange} && touch /old"));
 
     let error = pair.a.run("reboot -f", PATIENCE).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Ended);
     assert_has(&error.to_string(), "the guest restarted");
-    succeeds(&pair.a, &format!("test ! -e /old && {exchange}"));
-    succeeds(
+    run(&pair.a, &format!("test ! -e /old && {exchange}"));
+    run(
         &pair.b,
         &format!("{exchange} && dmesg | grep -A9 'the peer left' | grep 'a peer attached'"),
     );

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use tandem::{Share, Vm};
 
-use crate::shell::{built, tandem_with_linux};
-use crate::support::{PATIENCE, assert_has, prepared};
+use crate::kernel::{built, tandem_with_linux};
+use crate::support::exec::output_of;
+use crate::support::{assert_has, prepared};
 
 #[test]
 #[ignore = "boots Linux; scripts/test runs it"]
@@ -24,11 +25,7 @@ fn the_guest_idles_with_haltpoll_when_asked_and_has_no_balloon_at_low_latency() 
 fn freed_memory_goes_back_to_the_host_and_is_intact_when_used_again() {
     let guest = Vm::builder(built("bzImage")).cmdline("quiet").memory_bytes(640 << 20);
     let vm = guest.share(Share::new(prepared("PROGRAMS")).read_only()).start().unwrap();
-    let run = |command: &str| {
-        let output = vm.run(command, PATIENCE).unwrap();
-        assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stdout).unwrap()
-    };
+    let run = |command: &str| output_of(&vm, command);
     let uptime =
         || Duration::from_secs_f64(run("cut -d' ' -f1 /proc/uptime").trim().parse().unwrap());
     run("mkfifo /tmp/full; ./pressure 512 say=full walk=1000 >/tmp/full & head -1 /tmp/full");

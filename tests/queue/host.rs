@@ -7,6 +7,7 @@ use tandem::queue::{Error, Policy, Poller, Queue};
 use tandem::{Broker, ErrorKind, HostPeer, Ivshmem, IvshmemPeer, Link};
 
 use crate::PATIENCE;
+use crate::slow_server::SlowServer;
 
 const NOW: Duration = Duration::ZERO;
 
@@ -184,28 +185,15 @@ fn ivshmem_peers_exchange_messages_and_see_a_death() {
 
 #[test]
 fn an_ivshmem_peer_waits_for_a_vector_that_the_server_has_yet_to_send() {
-    use std::os::fd::AsRawFd;
-    use vmm_sys_util::{eventfd::EventFd, sock_ctrl_msg::ScmSocket};
-
     let folder = tempfile::tempdir().unwrap();
     let listener = std::os::unix::net::UnixListener::bind(folder.path().join("server")).unwrap();
     let server = tandem::Ivshmem::socket(folder.path().join("server")).vectors(2);
     let joining = std::thread::spawn(move || IvshmemPeer::join(&server).unwrap());
-    let (memory, (stream, _)) = (tempfile::tempfile().unwrap(), listener.accept().unwrap());
-    memory.set_len(4096).unwrap();
-    let vectors = [(); 2].map(|()| EventFd::new(0).unwrap());
-    let send =
-        |number: i64, fds: &[i32]| stream.send_with_fds(&[&number.to_le_bytes()[..]], fds).unwrap();
-    for (number, fds) in
-        [(0, &[][..]), (0, &[]), (-1, &[memory.as_raw_fd()]), (0, &[vectors[0].as_raw_fd()])]
-    {
-        send(number, fds);
-    }
+    let server = SlowServer::accept(&listener);
     let peer = joining.join().unwrap();
     // This shows that the peer has read all that was sent, so the next ring has nothing to wait
     // for but its vector.
     peer.ring(0, 0).unwrap();
-    let send_the_vector = || _ = send(0, &[vectors[1].as_raw_fd()]);
-    while_it_waits(|| peer.ring(0, 1), send_the_vector).unwrap();
-    assert_eq!(vectors[1].read().unwrap(), 1);
+    while_it_waits(|| peer.ring(0, 1), || server.send_vector(1)).unwrap();
+    assert_eq!(server.vectors[1].read().unwrap(), 1);
 }

@@ -4,6 +4,8 @@ mod c_end;
 mod ends;
 mod host;
 mod model;
+#[path = "../support/slow_server.rs"]
+mod slow_server;
 mod stress;
 
 /// It only turns a hang into a failure.

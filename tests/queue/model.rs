@@ -24,7 +24,7 @@ struct Model {
 }
 
 impl Model {
-    fn mourn(&mut self, side: usize) {
+    fn hear_of_departure(&mut self, side: usize) {
         self.departures[side] = self.departures[side].checked_sub(1).expect("nobody has gone");
     }
 }
@@ -47,7 +47,7 @@ impl Run {
         assert_eq!(result == Err(TOO_LARGE), message.len() > self.ring_size - 16);
         match result {
             Ok(()) => model.in_flight[side].push_back(message),
-            Err(PEER_GONE) => model.mourn(side),
+            Err(PEER_GONE) => model.hear_of_departure(side),
             Err(code) => assert!(matches!(code, TIMED_OUT | TOO_LARGE), "{code}"),
         }
     }
@@ -63,7 +63,7 @@ impl Run {
             Err(TOO_LARGE) => assert!(due[0].len() > buffer.len()),
             Err(PEER_GONE) => {
                 assert!(due.is_empty());
-                model.mourn(side);
+                model.hear_of_departure(side);
             }
             Err(code) => assert!(code == TIMED_OUT && due.is_empty(), "{code}"),
         }

@@ -18,7 +18,8 @@ impl Reported {
         // Many tests boot this same guest, and do all that they are about in its command.
         let cache = std::env::temp_dir().join("tandem-test-boots").display().to_string();
         let cached = ["--boot-cache", &cache, "--boot-cache-limit", "256M"];
-        let cached = if matches!(options, [] | ["--strict"]) { &cached[..] } else { &[] };
+        let is_usual = matches!(options, [] | ["--strict"] | ["--cmdline", "loglevel=0"]);
+        let cached = if is_usual { &cached[..] } else { &[] };
         Self::of_kernel(
             &prepared("GUEST"),
             command,

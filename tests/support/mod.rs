@@ -4,6 +4,7 @@
 pub mod bugs;
 pub mod cgroup;
 pub mod control;
+pub mod exec;
 pub mod findings;
 pub mod gdb;
 pub mod mailbox;
@@ -13,9 +14,11 @@ pub mod puppet;
 pub mod relay;
 pub mod restarts;
 pub mod rpmsg;
+pub mod slow_server;
 pub mod system;
 pub mod terminal;
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use tandem::{Mode, Pair, Vm};
@@ -34,6 +37,20 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_micros(200));
     }
+}
+
+/// Calls `step` again and again on another thread, until `work` returns or panics.
+pub fn while_repeating<T>(mut step: impl FnMut() + Send, work: impl FnOnce() -> T) -> T {
+    let (working, ended) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while ended.try_recv() == Err(mpsc::TryRecvError::Empty) {
+                step();
+            }
+        });
+        let _working = working;
+        work()
+    })
 }
 
 #[track_caller]

@@ -143,6 +143,13 @@ pub fn tandem(arguments: &[&str]) -> Finished {
     Process::spawn(command(TANDEM, arguments).stdin(Stdio::null())).finish()
 }
 
+/// Runs `tandem` to its end, with no input and with a result file.
+pub fn tandem_with_result(arguments: &[&str]) -> Finished {
+    let (scratch, mut command) = (Scratch::new(), command(TANDEM, arguments));
+    command.args(["--result", &scratch.path("result")]).stdin(Stdio::null());
+    Process::spawn_in(&mut command, scratch).finish()
+}
+
 /// The names of the processes whose environment mentions `mark`.
 pub fn marked_processes(mark: &str) -> Vec<String> {
     let read = |path: std::path::PathBuf| {

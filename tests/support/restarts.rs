@@ -1,15 +1,13 @@
 //! One end of a link restarts again and again under traffic, beside an end that stays.
 
-use std::io::Write;
-use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use tandem::Mode;
 
+use super::control::Control;
 use super::mailbox::*;
-use super::process::Output;
 use super::puppet::{PORT, Puppet, Verb, order, poke};
-use super::{Scratch, assert_has, eventually};
+use super::{Scratch, eventually};
 
 /// Neither end lets this channel interrupt, so its signals stay held, and show in ISTATUS.
 const TRAP: u64 = 7;
@@ -23,12 +21,7 @@ pub fn restart_under_traffic(mode: Mode, rounds: u64) {
     let mut survivor = End::start(&scratch.path("link"), mode);
     survivor.open([0, LINK_CHANGE], IEN_LINK | 1);
     survivor.echo();
-    let mut control = UnixStream::connect(&socket).unwrap();
-    let mut answers = Output::collect(control.try_clone().unwrap());
-    let mut restart = || {
-        control.write_all(b"{\"command\": \"restart\"}\n").unwrap();
-        assert_has(&answers.until("\n"), "\"ok\":true");
-    };
+    let mut control = Control::connect(&socket);
 
     let (mut boots, mut at_first, mut rounds_in_traffic) = (1, None, 0);
     for round in 1..=rounds {
@@ -50,14 +43,14 @@ pub fn restart_under_traffic(mode: Mode, rounds: u64) {
             // The console outlives the boot, so the new one would get what is unread of the order.
             eventually("the traffic has begun", || survivor.guest.counts()[0] > before[0]);
             spin_for(Duration::from_micros(random.u64(..5000)));
-            restart();
+            control.tell("restart");
         }
         restarter.guest.0.stdout.until("puppet\n");
         boots += 1;
         // A second restart meets a boot that has hardly begun, and the survivor may see both as one.
         if round % 4 == 1 {
-            restart();
-            restart();
+            control.tell("restart");
+            control.tell("restart");
             boots += 2;
             // How much of its greeting the boot in between printed is chance, so skip to an answer.
             restarter.guest.0.send(order(Verb::Read, 4, 0xd000_0000, 0));

@@ -1,19 +1,18 @@
 //! The two roles that a test plays towards tests/guest/firmware.c and its like.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tandem::{ErrorKind, RpmsgPeer};
 
-use super::{PATIENCE, prepared};
+use super::{PATIENCE, prepared, while_repeating};
 
-/// The C firmware, without symbols.
+/// tests/guest/firmware.c, as build.rs compiles it.
 pub const FIRMWARE: &str = concat!(env!("OUT_DIR"), "/firmware.elf");
 pub const ECHO: u32 = 0x400;
 const OURS: u32 = 0x500;
 
 /// A file that `scripts/test-guests` has built from the templates, such as `rust.elf`.
-pub fn built(name: &str) -> String {
+pub fn built_firmware(name: &str) -> String {
     format!("{}/{name}", prepared("FIRMWARE"))
 }
 
@@ -62,23 +61,11 @@ pub fn exchange(host: &RpmsgPeer, count: u32) {
 
 /// Sends each message back while `work` runs.
 pub fn while_echoing<T>(remote: &RpmsgPeer, work: impl FnOnce() -> T) -> T {
-    struct Finish<'a>(&'a AtomicBool);
-    impl Drop for Finish<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
     remote.announce("rpmsg-raw", ECHO).unwrap();
-    let is_done = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_done.load(Ordering::Relaxed) {
-                if let Ok(message) = remote.receive(ECHO, Duration::from_millis(50)) {
-                    remote.send(ECHO, message.source, &message.data, PATIENCE).unwrap();
-                }
-            }
-        });
-        let _finish = Finish(&is_done);
-        work()
-    })
+    let echo = || {
+        if let Ok(message) = remote.receive(ECHO, Duration::from_millis(50)) {
+            remote.send(ECHO, message.source, &message.data, PATIENCE).unwrap();
+        }
+    };
+    while_repeating(echo, work)
 }

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use super::Scratch;
-use super::process::{Finished, Process, TANDEM, command};
+use super::process::{Finished, Process, TANDEM, command, marked_processes};
 
 /// A folder with a system file, and a temporary folder of its own for the run's sockets.
 pub struct Project {
@@ -49,14 +49,14 @@ impl Project {
         format!("{start} {}", rest.split_once(' ').unwrap().1)
     }
 
-    /// The command lines of the live processes that the run has started, known by their TMPDIR.
+    /// Runs a command that [`Self::replay`] has given, as a user would.
+    pub fn run_again(&self, replay: &str) -> Finished {
+        let mut shell = command("sh", &["-c", replay]);
+        Process::spawn(shell.current_dir(self.folder.path("")).stdin(Stdio::null())).finish()
+    }
+
+    /// The names of the live processes that the run has started, known by their TMPDIR.
     pub fn processes(&self) -> Vec<String> {
-        let mark = format!("TMPDIR={}\0", self.temporary.path(""));
-        let read =
-            |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
-        let all = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
-        all.filter(|it| read(it.join("environ")).contains(&mark))
-            .map(|it| read(it.join("cmdline")))
-            .collect()
+        marked_processes(&format!("TMPDIR={}\0", self.temporary.path("")))
     }
 }

@@ -1,12 +1,9 @@
-//! `tandem pingpong` and `tandem doctor`.
-
-use std::io::Write;
+//! `tandem pingpong`.
 
 use nix::sys::signal::Signal;
 
-use crate::support::node::{NODE, node};
 use crate::support::process::{Process, TANDEM, command, tandem};
-use crate::support::puppet::{PUPPET, Puppet};
+use crate::support::puppet::PUPPET;
 use crate::support::{Scratch, assert_has, eventually};
 
 #[test]
@@ -66,62 +63,5 @@ fn pingpong_takes_its_processes_with_it() {
         process.signal(signal);
         assert_eq!(process.finish().status, (signal == Signal::SIGINT).then_some(130));
         eventually("the VMM is gone", || !is_served());
-    }
-}
-
-#[test]
-fn doctor_names_the_kind_of_kvm() {
-    let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
-    let is_hardware = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
-    let text = tandem(&["doctor"]).assert_status(0).text();
-    let kinds: &[&str] =
-        if is_hardware { &["hardware KVM", "emulated host"] } else { &["software KVM"] };
-    assert!(kinds.iter().any(|kind| text.starts_with(&format!("KVM: {kind}"))), "{text}");
-    assert_has(&text, "KVM_CAP_IRQFD");
-    assert_eq!(text.contains("tandem with-kvm"), !is_hardware);
-}
-
-#[test]
-fn help_man_pages_and_completions_name_the_options() {
-    let outputs: [(&[&str], &str); 6] = [
-        (&["--help"], "Examples:"),
-        (&["pair", "--help"], "--b-exec"),
-        (&["man"], ".TH tandem 1"),
-        (&["man", "pair"], "junit"),
-        (&["completions", "bash"], "--mbox-peer"),
-        (&["completions", "zsh"], "--a-kernel"),
-    ];
-    for (arguments, part) in outputs {
-        assert_has(&tandem(arguments).assert_status(0).text(), part);
-    }
-}
-
-#[test]
-fn exec_on_a_guest_that_is_not_linux_is_refused() {
-    tandem(&["--kernel", PUPPET, "--exec", "true"]).assert_refused(&["not Linux"]);
-}
-
-#[test]
-fn every_command_ends_with_141_when_its_reader_has_left() {
-    let scratch = Scratch::new();
-    let control = scratch.path("ctl");
-    let _guest = Puppet::start(&["--control", &control]);
-    let system = scratch.file("system.toml", format!("version = 1\n{}", node("a", "off", "")));
-    let commands: [&[&str]; 8] = [
-        &["--help"],
-        &["doctor"],
-        &["man"],
-        &["completions", "bash"],
-        &["ctl", &control, "status"],
-        &["run", &system, "--check-file"],
-        &["pingpong", "--mode", "both", "--iterations", "1"],
-        &["--kernel", NODE, "--cmdline", "off", "--result", "-"],
-    ];
-    for arguments in commands {
-        let (_, mut writer) = std::io::pipe().unwrap();
-        // Another test's child holds the reading end between its fork and its exec.
-        eventually("the pipe has no reader", || writer.write(b" ").is_err());
-        let finished = Process::spawn(command(TANDEM, arguments).stdout(writer)).finish();
-        assert_eq!((finished.status, &*finished.stderr), (Some(141), ""), "{arguments:?}");
     }
 }

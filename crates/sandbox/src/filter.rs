@@ -21,6 +21,8 @@ const JUMP: u16 = 0x05;
 const RETURN: u16 = 0x06;
 const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
+/// The low half of the second argument. The kernel uses no more of an ioctl's request number.
+const REQUEST: u32 = 24;
 const X86_64: u32 = 0xc000_003e;
 
 /// The allowed `fcntl` commands. F_SETOWN is left out, because it could signal another process.
@@ -36,40 +38,41 @@ pub(crate) fn apply(role: Role, uses: Uses) -> io::Result<()> {
 }
 
 fn compile(role: Role, uses: Uses) -> Result<BpfProgram, BackendError> {
-    let (mut plain, mut narrowed) = (BTreeSet::new(), BTreeMap::new());
+    let (mut plain, mut narrowed, mut requests) = (BTreeSet::new(), BTreeMap::new(), Vec::new());
     for call in calls::system_calls(role, uses) {
-        match allowed_arguments(call, role)? {
+        match allowed_arguments(call)? {
+            _ if call == Sysno::ioctl => requests = ioctls::allowed(role),
             rules if rules.is_empty() => _ = plain.insert(call),
             rules => _ = narrowed.insert(call.id().into(), rules),
         }
     }
     let (forbidden, allowed) = (SeccompAction::Trap, SeccompAction::Allow);
-    let rest = SeccompFilter::new(narrowed, forbidden, allowed.clone(), TargetArch::x86_64)?;
     let unknown = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
-    let shortcuts = [
-        shortcut(calls::refused_quietly(role), unknown)?,
-        shortcut(&Vec::from_iter(plain), allowed)?,
-    ]
-    .concat();
-    // The kernel caches the verdict for a call that is allowed with any arguments, but runs the
-    // filter for each ioctl. So ioctls jump past the shortcuts.
-    let length = u32::try_from(shortcuts.len()).unwrap_or(u32::MAX);
-    let skip_shortcuts = vec![
-        instruction(LOAD, NUMBER, 0, 0),
-        instruction(JUMP_IF_EQUAL, Sysno::ioctl.id().cast_unsigned(), 0, 1),
-        instruction(JUMP, length, 0, 0),
+    let number = |call: &Sysno| call.id().cast_unsigned();
+    let requests = return_for(REQUEST, requests.into_iter().flat_map(u32::try_from), &allowed)?;
+    let program = [
+        vec![
+            instruction(LOAD, ARCHITECTURE, 0, 0),
+            instruction(JUMP_IF_EQUAL, X86_64, 1, 0),
+            instruction(RETURN, SeccompAction::KillProcess.into(), 0, 0),
+            // The kernel caches the verdict for a call that is allowed with any arguments, but runs
+            // the filter for each ioctl. So those come first.
+            instruction(LOAD, NUMBER, 0, 0),
+            instruction(JUMP_IF_EQUAL, number(&Sysno::ioctl), 0, jump_over(requests.len() + 1)?),
+        ],
+        requests,
+        vec![instruction(RETURN, forbidden.clone().into(), 0, 0)],
+        return_for(NUMBER, calls::refused_quietly(role).iter().map(number), &unknown)?,
+        return_for(NUMBER, plain.iter().map(number), &allowed)?,
+        SeccompFilter::new(narrowed, forbidden, allowed, TargetArch::x86_64)?.try_into()?,
     ];
-    Ok([skip_shortcuts, shortcuts, rest.try_into()?].concat())
+    Ok(program.concat())
 }
 
 /// One rule for each permitted argument value. An empty list allows any arguments.
-fn allowed_arguments(call: Sysno, role: Role) -> Result<Vec<SeccompRule>, BackendError> {
+fn allowed_arguments(call: Sysno) -> Result<Vec<SeccompRule>, BackendError> {
     let bits = |flags: i32| flags.cast_unsigned();
     let (argument, mask, values) = match call {
-        // The kernel uses only the low 32 bits of an ioctl's request number.
-        Sysno::ioctl => {
-            (1, u32::MAX, ioctls::allowed(role).into_iter().flat_map(u32::try_from).collect())
-        }
         Sysno::mmap | Sysno::mprotect => (2, bits(libc::PROT_EXEC), vec![0]),
         Sysno::clone => (0, bits(libc::CLONE_THREAD), vec![bits(libc::CLONE_THREAD)]),
         // A datagram socket could send to any path without connecting.
@@ -103,20 +106,22 @@ fn instruction(code: u16, k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code, jt, jf, k }
 }
 
-/// BPF that returns `action` for `calls`, and falls through for any other call. seccompiler
-/// supports only two actions in a filter, and emits five instructions for each call, which the
+/// BPF that returns `action` if `field` has one of `values`, and else falls through. seccompiler
+/// supports only two actions in a filter, and emits five instructions for each value, which the
 /// kernel would have to compile at each thread's start.
-fn shortcut(calls: &[Sysno], action: SeccompAction) -> Result<BpfProgram, BackendError> {
-    let too_many = |_| BackendError::FilterTooLarge(calls.len());
-    let (count, past_the_end) = (u8::try_from(calls.len()), u8::try_from(calls.len() + 3));
-    let mut program = vec![
-        instruction(LOAD, ARCHITECTURE, 0, 0),
-        instruction(JUMP_IF_EQUAL, X86_64, 0, past_the_end.map_err(too_many)?),
-        instruction(LOAD, NUMBER, 0, 0),
-    ];
-    for (call, to_return) in calls.iter().zip((1..=count.map_err(too_many)?).rev()) {
-        program.push(instruction(JUMP_IF_EQUAL, call.id().cast_unsigned(), to_return, 0));
+fn return_for(
+    field: u32,
+    values: impl Iterator<Item = u32>,
+    action: &SeccompAction,
+) -> Result<BpfProgram, BackendError> {
+    let (values, mut program) = (Vec::from_iter(values), vec![instruction(LOAD, field, 0, 0)]);
+    for (index, &value) in values.iter().enumerate() {
+        program.push(instruction(JUMP_IF_EQUAL, value, jump_over(values.len() - index)?, 0));
     }
-    program.extend([instruction(JUMP, 1, 0, 0), instruction(RETURN, action.into(), 0, 0)]);
+    program.extend([instruction(JUMP, 1, 0, 0), instruction(RETURN, action.clone().into(), 0, 0)]);
     Ok(program)
+}
+
+fn jump_over(instructions: usize) -> Result<u8, BackendError> {
+    u8::try_from(instructions).map_err(|_| BackendError::FilterTooLarge(instructions))
 }

@@ -3,6 +3,7 @@
 use std::process::{Command, Stdio};
 
 use crate::error::Result;
+use crate::results::Section;
 
 pub const TANDEM: &str = env!("CARGO_BIN_EXE_tandem");
 pub const QEMU: &str = "qemu-system-x86_64";
@@ -15,9 +16,14 @@ pub const PUPPET: &str = concat!(env!("OUT_DIR"), "/puppet.elf");
 /// The RAM that every rival gives its guest.
 pub const RAM_MIB: u64 = 128;
 
-pub fn is_on_path(program: &str) -> bool {
+/// Whether a rival's program is on the PATH. If it is not, the section gets a note.
+pub fn is_installed(section: &mut Section, rival: &str, program: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path).any(|folder| folder.join(program).is_file())
+    let is_there = std::env::split_paths(&path).any(|folder| folder.join(program).is_file());
+    if !is_there {
+        section.not_run(rival, format!("{program} is not on the PATH"));
+    }
+    is_there
 }
 
 /// A command whose arguments are `words`, split at spaces.

@@ -5,7 +5,7 @@ use tandem::Mode;
 use crate::context::Context;
 use crate::error::Result;
 use crate::guest::busy_loops;
-use crate::programs::{QEMU, WORKLOADS, is_on_path};
+use crate::programs::{QEMU, WORKLOADS, is_installed};
 use crate::results::Better::{Higher, Lower};
 use crate::results::Section;
 use crate::vmm::{MODES, Vmm};
@@ -35,9 +35,8 @@ pub fn floor(context: &Context, section: &mut Section) -> Result {
         rivals.push((format!("{mode} floor"), Vmm::Floor(mode)));
         rivals.push((mode.to_string(), Vmm::tandem(&format!("--mode {mode}"))));
     }
-    match is_on_path(QEMU) {
-        true => rivals.push(("QEMU".into(), Vmm::Qemu)),
-        false => section.not_run("QEMU", format!("{QEMU} is not on the PATH")),
+    if is_installed(section, "QEMU", QEMU) {
+        rivals.push(("QEMU".into(), Vmm::Qemu));
     }
     time_round_trips(context, section, [25, 100], context.pick([10, 1000, 1000]), &rivals)?;
     for mode in MODES {

@@ -2,7 +2,7 @@
 
 use crate::context::Context;
 use crate::error::Result;
-use crate::programs::{QEMU, WORKLOADS, is_on_path};
+use crate::programs::{QEMU, WORKLOADS, is_installed};
 use crate::results::Better::Lower;
 use crate::results::Section;
 use crate::vmm::Vmm;
@@ -32,9 +32,8 @@ pub fn words(context: &Context, section: &mut Section) -> Result {
 
 pub fn masks(context: &Context, section: &mut Section) -> Result {
     let mut rivals = vec![("Tandem", Vmm::tandem("--mode both"), "ien channels=8")];
-    match is_on_path(QEMU) {
-        true => rivals.push(("QEMU", Vmm::Qemu, "")),
-        false => section.not_run("QEMU", format!("{QEMU} is not on the PATH")),
+    if is_installed(section, "QEMU", QEMU) {
+        rivals.push(("QEMU", Vmm::Qemu, ""));
     }
     if let Some(other) = &context.other_tandem {
         rivals.push(("other", Vmm::tandem_at(other, "--mode both"), "ien channels=8"));

@@ -6,13 +6,13 @@ use tandem::{Guest, Mode, System, SystemBuilder};
 
 use crate::context::{Context, Size};
 use crate::error::Result;
+use crate::guest::TIMEOUT;
 use crate::programs::linux_files;
 use crate::relay::{linked, relay};
 use crate::results::Better::Lower;
 use crate::results::Section;
 
 const RAM: u64 = 256 << 20;
-const PATIENCE: Duration = Duration::from_secs(300);
 /// The round trips that a pair makes between two restores.
 const ROUND_TRIPS: u32 = 20;
 
@@ -37,7 +37,7 @@ fn first_guest(system: &System) -> Result<&Guest> {
 }
 
 fn await_round_trips(system: &System, more: u32) -> Result {
-    let (guest, deadline) = (first_guest(system)?, Instant::now() + PATIENCE);
+    let (guest, deadline) = (first_guest(system)?, Instant::now() + TIMEOUT);
     let taken = || {
         let mut bytes = [0; 4];
         guest.read_memory(0, 0, &mut bytes).map(|()| u32::from_le_bytes(bytes))
@@ -90,12 +90,12 @@ pub fn linux(context: &Context, section: &mut Section) -> Result {
     let boot = |builder: SystemBuilder| {
         milliseconds(|| {
             let system = builder.start()?;
-            system.guests().try_for_each(|(_, guest)| guest.wait_ready(PATIENCE))?;
+            system.guests().try_for_each(|(_, guest)| guest.wait_ready(TIMEOUT))?;
             Ok(system)
         })
     };
     let exchange = |system: &System| {
-        let output = first_guest(system)?.run("echo run >/proc/mbox_pp/control", PATIENCE)?;
+        let output = first_guest(system)?.run("echo run >/proc/mbox_pp/control", TIMEOUT)?;
         if output.status.success() { Ok(()) } else { Err("the exchange has failed".into()) }
     };
     let mut rivals = vec![Some(("", RAM)), None];

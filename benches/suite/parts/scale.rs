@@ -50,7 +50,7 @@ fn probe(options: &str) -> Result {
     run(command)
 }
 
-/// Its size is a power of two, so ten times 2 MiB is 32.
+/// Shared memory must be a power of two, so 20 MiB is rounded up to 32.
 fn shared_memory(mib: u64) -> Result {
     probe(&format!("--mbox-peer link --shm {}M", mib.next_power_of_two()))
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use crate::context::{Context, Size};
 use crate::error::Result;
 use crate::guest::{Guest, TIMEOUT};
-use crate::programs::{QEMU, QEMU_PC, TANDEM, command, is_on_path, linux_files};
+use crate::programs::{QEMU, QEMU_PC, TANDEM, command, is_installed, linux_files};
 use crate::results::Better::{Higher, Lower};
 use crate::results::Section;
 
@@ -57,13 +57,11 @@ pub fn beside_qemu(context: &Context, section: &mut Section) -> Result {
     let patience = TIMEOUT * context.pick([1, 1, 10]);
     type Launch = fn(&str, &str, &Path, &str) -> Command;
     let mut rivals: Vec<(_, _, Launch)> = vec![("Tandem", TANDEM, tandem)];
-    match is_on_path(QEMU) {
-        true if context.size != Size::Usual => rivals.push(("QEMU", QEMU, qemu)),
-        true => rivals.extend([
-            ("QEMU", QEMU, qemu as Launch),
-            (WITH_OUR_TRANSPORT, QEMU, qemu_with_our_modules),
-        ]),
-        false => section.not_run("QEMU", format!("{QEMU} is not on the PATH")),
+    if is_installed(section, "QEMU", QEMU) {
+        rivals.push(("QEMU", QEMU, qemu));
+        if context.size == Size::Usual {
+            rivals.push((WITH_OUR_TRANSPORT, QEMU, qemu_with_our_modules));
+        }
     }
     rivals.extend(context.other_tandem.as_deref().map(|other| ("other", other, tandem as Launch)));
     context.in_turn([3, 3], &rivals, |&(rival, program, launch)| {

@@ -8,7 +8,7 @@ use crate::context::{Context, Size};
 use crate::error::Result;
 use crate::guest::Guest;
 use crate::programs::{
-    PROBE, QEMU, QEMU_PC, RAM_MIB, TANDEM, WORKLOADS, command, is_on_path, linux_files, output_of,
+    PROBE, QEMU, QEMU_PC, RAM_MIB, TANDEM, WORKLOADS, command, is_installed, linux_files, output_of,
 };
 use crate::results::Better::Lower;
 use crate::results::Section;
@@ -30,15 +30,6 @@ fn record_ratios_to_other(section: &mut Section, times: &[&str]) {
     for what in times.iter().chain(&["resident", "resident and its own"]) {
         section.ratio(&format!("Tandem {what}"), &format!("other {what}"), Lower, Some(1.05));
     }
-}
-
-/// Whether a rival's program is on the PATH. If it is not, the section gets a note.
-fn is_installed(section: &mut Section, name: &str, program: &str) -> bool {
-    let is_there = is_on_path(program);
-    if !is_there {
-        section.not_run(name, format!("{program} is not on the PATH"));
-    }
-    is_there
 }
 
 fn rivals_for_probes(context: &Context, section: &mut Section) -> Vec<(&'static str, Vmm)> {

@@ -169,7 +169,7 @@ fn effect_of(fault: &FaultSpec, source: Source) -> Option<Effect> {
         (Delay, ..) => hold(Until::Time, USUAL_TIME),
         (Merge, ..) => hold(Until::NextOfSource, USUAL_TIME),
         (Reorder, ..) => hold(Until::Overtaken, USUAL_TIME),
-        (Withhold | WithholdBuffers, ..) => hold(Until::GateOpens, Duration::MAX),
+        (Withhold | WithholdBuffers, ..) => hold(Until::WithholdEnds, Duration::MAX),
         (Duplicate, ..) => invent(source),
         (Invent, Source::Vector(_), FaultEvent::Data) => invent(Source::Vector(channel)),
         (Invent, Source::Event(_), _) if channel >= CHANNELS => return None,

@@ -92,8 +92,8 @@ mod tests {
             let (kvm, status) = (crate::kvm::open().unwrap(), BootStatus::new().unwrap());
             let vm =
                 Vm::new(&Arc::new(kvm), Ram::new(), Arc::new(status), Default::default()).unwrap();
-            crate::arch::create_local_apics(&vm.fd).unwrap();
-            let (vcpu, route) = (vm.fd.create_vcpu(0).unwrap(), vm.new_route());
+            crate::arch::create_local_apics(&vm.slots.fd).unwrap();
+            let (vcpu, route) = (vm.slots.fd.create_vcpu(0).unwrap(), vm.new_route());
             vm.set_route(route, MESSAGE).unwrap();
             let rig = Self { vm, vcpu, route, signal: EventFlag::new().unwrap() };
             rig.take_interrupt();
@@ -125,7 +125,7 @@ mod tests {
         while caught_late < 20 {
             assert!(Instant::now() < deadline, "only {caught_late} rounds could tell");
             rig.signal.raise();
-            rig.vm.fd.register_irqfd(rig.signal.eventfd(), rig.route.0).unwrap();
+            rig.vm.slots.fd.register_irqfd(rig.signal.eventfd(), rig.route.0).unwrap();
             caught_late += u32::from(rig.now_and_later() != [true, false]);
 
             rig.signal.raise();

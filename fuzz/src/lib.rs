@@ -10,7 +10,6 @@ mod debugging;
 mod exec_channel;
 mod fault;
 mod findings;
-mod input;
 mod kernel;
 mod kernel_files;
 mod mailbox;
@@ -22,6 +21,8 @@ mod sockets;
 mod system_file;
 mod tunnel;
 mod virtio;
+
+mod input;
 
 pub use boot_cache::boot_cache;
 pub use chipset::chipset;

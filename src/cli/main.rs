@@ -97,7 +97,9 @@ struct Cli {
     guest: guest::Options,
 }
 
+// Deferred, so that a run does not spend its start on building the options of other commands.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run the system of guests, links and processes that a file describes
     #[command(after_help = RUN_EXAMPLES)]

@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "clap")]
-use crate::values::{self, CpuList, de};
+use crate::values;
+use crate::values::{CpuList, de};
 
 // `None` leaves the choice to Tandem.
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -18,7 +18,7 @@ fn answer(peer: &HostPeer, count: usize) -> Result<(), Error> {
 fn main() -> Result<(), Error> {
     let link = Link::local();
     let vm = Vm::builder(std::env::args().nth(1).expect("a kernel"))
-        .cmdline("quiet mbox_pp.iterations=100 mbox_pp.timeout_ms=100000")
+        .cmdline("mbox_pp.iterations=100 mbox_pp.timeout_ms=100000")
         .link(link.clone())
         .start()?;
     vm.wait_ready(TIMEOUT)?;

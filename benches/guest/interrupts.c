@@ -184,6 +184,7 @@ void mask(void)
 	uint32_t function;
 
 	open_channels(on_answer);
+	greet(&answered);
 	control = pci_bar(link.slot, TANDEM_BAR_MSIX) + 12;
 	ien = pci_bar(link.slot, TANDEM_BAR_REGS) + TANDEM_IEN;
 	/* MSI-X is the only capability, and the function mask is bit 14 of its second half. */

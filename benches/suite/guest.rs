@@ -19,6 +19,7 @@ pub struct Guest {
     /// The lines of output, each with the time at which it arrived.
     incoming: Receiver<(Instant, String)>,
     lines: Vec<String>,
+    program: String,
 }
 
 impl Guest {
@@ -33,15 +34,15 @@ impl Guest {
     pub fn start_without_fork(mut command: Command) -> Result<Self> {
         let (output, writer) = std::io::pipe()?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
-        let child =
-            command.spawn().map_err(|e| format!("{}: {e}", command.get_program().display()))?;
+        let program = command.get_program().display().to_string();
+        let child = command.spawn().map_err(|e| format!("{program}: {e}"))?;
         let (sender, incoming) = mpsc::channel();
         std::thread::spawn(move || {
             for line in BufReader::new(output).split(b'\n').map_while(std::io::Result::ok) {
                 let _ = sender.send((Instant::now(), String::from_utf8_lossy(&line).trim().into()));
             }
         });
-        Ok(Self { child, incoming, lines: Vec::new() })
+        Ok(Self { child, incoming, lines: Vec::new(), program })
     }
 
     /// Waits for a line that ends in `text`, and says when it came.
@@ -58,8 +59,9 @@ impl Guest {
                 return Ok(at);
             }
         }
-        let last = &self.lines[self.lines.len().saturating_sub(10)..];
-        Err(format!("a guest did not say {text:?}; its last lines:\n{}", last.join("\n")).into())
+        let (program, last) = (&self.program, self.lines.len().saturating_sub(10));
+        let last = self.lines[last..].join("\n");
+        Err(format!("a guest of {program} did not say {text:?}; its last lines:\n{last}").into())
     }
 
     /// The text after `prefix` in each line so far that has it.

@@ -102,7 +102,7 @@ impl Launcher {
                 let device = "ivshmem-doorbell,chardev=link,vectors=1,ioeventfd=on";
                 process = command(QEMU, &format!("{QEMU_PC} -device {device} -m {RAM_MIB}"));
                 process.args(["-chardev", &format!("socket,id=link,path={socket}")]);
-                process.args(["-kernel", kernel, "-append", cmdline]);
+                process.args(["-kernel", kernel, "-append", &format!("{cmdline} pingpong_greet")]);
             }
         }
         Ok(process)

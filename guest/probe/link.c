@@ -42,6 +42,19 @@ void open_link(void (*on_data)(struct interrupt_frame *))
 	enable_device();
 }
 
+void greet(volatile bool *answered)
+{
+	if (!option("pingpong_greet"))
+		return;
+	while (!*answered) {
+		uint64_t deadline = now() + 1000000000;
+
+		write32(link.doorbell.address, link.doorbell.value);
+		while (!*answered && now() < deadline)
+			sleep_until(deadline);
+	}
+}
+
 static INTERRUPT void wake(struct interrupt_frame *frame)
 {
 	end_of_interrupt();

@@ -88,7 +88,9 @@ static bool has_dedicated_cpu(void)
 static void play_interrupts(bool is_ping)
 {
 	open_link(is_ping ? note_answer : answer);
-	if (!is_ping)
+	if (is_ping)
+		greet(&answered);
+	else
 		print("pingpong: ready\n");
 	if (has_dedicated_cpu())
 		run_in_user_mode(is_ping ? ping_spinning : spin, true);

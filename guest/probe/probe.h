@@ -37,6 +37,11 @@ extern struct link {
 
 /* Opens the link, with `on_data` as the handler of channel 0's DATA interrupt. */
 void open_link(void (*on_data)(struct interrupt_frame *));
+/*
+ * With the option `pingpong_greet`, rings each second until the handler sets `answered`. QEMU starts its guest before it
+ * has heard of the other peers, and drops a doorbell to a peer that it does not know.
+ */
+void greet(volatile bool *answered);
 /* Opens the link and its memory. A guest that goes on in user mode calls this, not open_link. */
 void open_memory(void);
 /* Opens a queue on all of the shared memory, as firmware with one channel would. */

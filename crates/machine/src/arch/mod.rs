@@ -10,7 +10,8 @@ pub use x86::debug::BREAKPOINT;
 pub(crate) use x86::debug::{debug_stop, debug_support, port_read, set_debug};
 pub(crate) use x86::halt_guard::{wake, wake_period};
 pub(crate) use x86::host::{
-    PAGING_SETTINGS, can_disable_idle_exits, shadows_page_tables, virtualization,
+    PAGING_SETTINGS, can_disable_idle_exits, expedites_detaches, shadows_page_tables,
+    virtualization,
 };
 pub(crate) use x86::layout::{LEGACY_LINES, UNUSED_PAGE};
 pub(crate) use x86::loader::{Kernel, firmware_archive, module_files};

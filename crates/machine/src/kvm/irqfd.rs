@@ -13,6 +13,7 @@ use tandem_devices::host::{Msi, Result, Route};
 use tandem_os::{Context, EventFlag};
 
 use super::gate::Gate;
+use super::pacer::Pacer;
 
 pub(super) struct Attacher {
     /// An eventfd on a route that leads nowhere.
@@ -30,6 +31,7 @@ impl Attacher {
         &self,
         vm: &VmFd,
         gate: &Gate,
+        pacer: &Pacer,
         irqfds: &[(Route, Msi, &EventFlag)],
     ) -> Result {
         let (fence, unrouted) = &*self.fence.lock();
@@ -40,7 +42,7 @@ impl Attacher {
             // The fence's work goes into the same queue, after ours, and detaching waits for it.
             fence.raise();
             vm.register_irqfd(fence.eventfd(), unrouted.0)?;
-            vm.unregister_irqfd(fence.eventfd(), unrouted.0)
+            pacer.pace(|| vm.unregister_irqfd(fence.eventfd(), unrouted.0))
         };
         gate.while_closed(|| on_one_cpu(attach)).context("attach an irqfd")
     }

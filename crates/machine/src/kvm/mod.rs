@@ -4,6 +4,7 @@ pub(crate) mod gate;
 pub(crate) mod hooks;
 mod irqfd;
 mod kick;
+mod pacer;
 pub(crate) mod physical;
 pub(crate) mod saved_ram;
 mod slots;

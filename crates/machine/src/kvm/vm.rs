@@ -21,6 +21,7 @@ use tandem_spec::{Error, Outcome, Tuning};
 use super::hooks::Hooks;
 use super::irqfd::Attacher;
 use super::kick::Waker;
+use super::pacer::Pacer;
 use super::saved_ram::RamSaver;
 use super::slots::Slots;
 use crate::arch::{self, Platform};
@@ -37,6 +38,7 @@ pub(crate) struct Vm {
     routes: Mutex<BTreeMap<Route, Msi>>,
     next_route: AtomicU32,
     attacher: Attacher,
+    pacer: Pacer,
     pub(super) boot_cpu: Waker,
     pub(super) status: Arc<BootStatus>,
     pub(super) kvm: Arc<Kvm>,
@@ -68,6 +70,7 @@ impl Vm {
             routes,
             next_route,
             attacher,
+            pacer: Pacer::new(!arch::expedites_detaches(kvm)),
             boot_cpu,
             status,
             kvm: kvm.clone(),
@@ -137,7 +140,7 @@ impl Vm {
         let action = "route an interrupt";
         let table =
             KvmIrqRouting::from_entries(&entries).map_err(io::Error::other).context(action)?;
-        self.fd().set_gsi_routing(&table).context(action)
+        self.pacer.pace(|| self.fd().set_gsi_routing(&table)).context(action)
     }
 }
 
@@ -188,7 +191,7 @@ impl Interrupts for Vm {
 
     fn attach(&self, irqfds: &[(Route, Msi, &EventFlag)]) -> Result {
         self.set_routes(irqfds.iter().map(|&(route, msi, _)| (route, msi)))?;
-        self.attacher.attach(self.fd(), &self.hooks.gate, irqfds)
+        self.attacher.attach(self.fd(), &self.hooks.gate, &self.pacer, irqfds)
     }
 
     fn attach_raised(&self, route: Route, msi: Msi, signal: &EventFlag) -> Result {
@@ -197,7 +200,8 @@ impl Interrupts for Vm {
     }
 
     fn detach(&self, route: Route, signal: &EventFlag) -> Result {
-        self.fd().unregister_irqfd(signal.eventfd(), route.0).context("detach an irqfd")
+        let detach = || self.fd().unregister_irqfd(signal.eventfd(), route.0);
+        self.pacer.pace(detach).context("detach an irqfd")
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use kvm_bindings::{KVM_CAP_X86_DISABLE_EXITS, KVM_X86_DISABLE_EXITS_HLT};
+use kvm_bindings::{KVM_CAP_X86_DISABLE_EXITS, KVM_CAP_X86_GUEST_MODE, KVM_X86_DISABLE_EXITS_HLT};
 use kvm_ioctls::Kvm;
 
 use super::cpuid::has_virtualization_extensions;
@@ -34,6 +34,11 @@ pub(crate) fn shadows_page_tables() -> bool {
 /// Whether KVM can turn HLT exits off, so that an idle guest keeps its host CPU.
 pub(crate) fn can_disable_idle_exits(kvm: &Kvm) -> bool {
     optional_exits(kvm) & KVM_X86_DISABLE_EXITS_HLT != 0
+}
+
+/// Whether KVM always expedites the wait in an irqfd's detach. That came in Linux 6.11, as did this capability.
+pub(crate) fn expedites_detaches(kvm: &Kvm) -> bool {
+    kvm.check_extension_raw(KVM_CAP_X86_GUEST_MODE.into()) > 0
 }
 
 /// The exits that KVM can turn off.

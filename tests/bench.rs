@@ -1,4 +1,5 @@
-//! The benchmarks' arithmetic. `scripts/test` also runs each benchmark at its smallest size.
+//! The benchmarks' arithmetic, and the order of their modules. `scripts/test` also runs each
+//! benchmark at its smallest size.
 
 #[path = "../benches/suite/stats.rs"]
 mod stats;
@@ -30,4 +31,38 @@ fn a_change_must_be_clear_of_both_spreads_and_of_the_drift() {
 fn percentiles_are_nearest_ranks() {
     let samples = Vec::from_iter((1..=200).rev());
     assert_eq!([0, 50, 99, 100].map(|percent| percentile(&samples, percent)), [1, 100, 198, 200]);
+}
+
+/// The modules that `source` names after `crate::` or `super::`.
+fn imports(source: &str) -> impl Iterator<Item = &str> {
+    let paths = ["crate::", "super::"].into_iter().flat_map(|root| source.split(root).skip(1));
+    paths.map(|path| path.split(|it: char| !it.is_alphanumeric() && it != '_').next().unwrap())
+}
+
+#[test]
+fn the_suites_imports_run_in_the_order_that_its_main_file_states() {
+    let suite = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/suite");
+    let main = std::fs::read_to_string(suite.join("main.rs")).unwrap();
+    let list = main.lines().skip_while(|line| !line.starts_with("//! - "));
+    let list = list.take_while(|line| line.starts_with("//!"));
+    let order = Vec::from_iter(list.flat_map(|line| line.split('`').skip(1).step_by(2)));
+    let rank = |module: &str| {
+        let found = order.iter().position(|name| *name == module);
+        found.unwrap_or_else(|| panic!("main.rs lists no module {module:?}"))
+    };
+
+    let mut checked = 0;
+    for entry in [suite.join("parts"), suite].iter().flat_map(|folder| folder.read_dir().unwrap()) {
+        let path = entry.unwrap().path();
+        let module = match path.file_stem().unwrap().to_str().unwrap() {
+            "main" | "parts" => continue,
+            "mod" => "parts",
+            name => name,
+        };
+        for imported in imports(&std::fs::read_to_string(&path).unwrap()) {
+            assert!(rank(module) < rank(imported), "{module} imports {imported}");
+            checked += 1;
+        }
+    }
+    assert!(checked > 0);
 }

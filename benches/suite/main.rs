@@ -1,6 +1,6 @@
 //! `cargo bench`: Tandem beside the floor and its rivals. docs/benchmarks.md describes each part.
 //!
-//! A module imports only those that come after it here:
+//! A module imports only those that come after it here, which tests/bench.rs checks:
 //!
 //! - `runner` runs a part where it can run.
 //! - `parts` lists the benchmarks, and holds them in this order:

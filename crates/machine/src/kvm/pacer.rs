@@ -1,4 +1,4 @@
-//! Keeping the calls that wait for KVM's interrupt readers apart, on hosts before Linux 6.11.
+//! Spacing out the detaches of irqfds and the changes of routes, on hosts before Linux 6.11.
 //!
 //! There, the detach of an irqfd waits for an SRCU grace period that takes timer ticks, unless the
 //! kernel finds SRCU idle and expedites it. It is idle once its worker has finished with the last
